@@ -1,0 +1,32 @@
+package watchstream
+
+import (
+	"errors"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+)
+
+// ErrClusterChanged ends the watches of a cluster that was restored to an earlier
+// revision, or replaced by another at the same address. The revisions that they
+// delivered mean nothing there: read the keys again, and watch from that read. Test
+// for it with [errors.Is].
+var ErrClusterChanged = engine.ErrClusterChanged
+
+var (
+	errNilClient    = errors.New("watchstream: the client is nil: pass the result of clientv3.New")
+	errNoConnection = errors.New("watchstream: the client has no gRPC connection: use inprocess.NewClient " +
+		"for a server in this process, or NewFromWatchClient for any other transport")
+	errNilWatchClient = errors.New("watchstream: the WatchClient is nil: pass etcdserverpb.NewWatchClient(conn)")
+	errClosed         = errors.New("watchstream: the Watcher is closed")
+
+	// errClientClosed is what gRPC says to the streams on a connection that is closed.
+	errClientClosed = status.Error(codes.Canceled, "grpc: the client connection is closing")
+)
+
+func tooLarge(size, limit int) error {
+	return status.Errorf(codes.ResourceExhausted, "watchstream: the watch request is larger than the client may send "+
+		"(%d vs. %d bytes): shorten the key, or raise MaxCallSendMsgSize", size, limit)
+}

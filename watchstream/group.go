@@ -1,0 +1,62 @@
+package watchstream
+
+import (
+	"context"
+	"fmt"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+)
+
+// group is the watches that have the same outgoing gRPC metadata, and so can share a
+// stream. It is its engine's [engine.Host].
+type group struct {
+	watcher *Watcher
+	key     string
+	// values is the first caller's context, without its deadline or cancellation.
+	values context.Context
+	engine *engine.Engine
+}
+
+// metadataKey is equal for two contexts exactly if their outgoing metadata is. It may
+// hold a token, so it is never logged.
+func metadataKey(ctx context.Context) string {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	if len(md) == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%q", map[string][]string(md)) // fmt sorts the keys
+}
+
+func requiresLeader(ctx context.Context) bool {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	values := md.Get(rpctypes.MetadataRequireLeaderKey)
+	return len(values) > 0 && values[0] == rpctypes.MetadataHasLeader
+}
+
+// group returns the group with the given key, which ctx starts if there is none.
+func (w *Watcher) group(ctx context.Context, key string) *group {
+	g := w.groups[key]
+	if g == nil {
+		g = &group{watcher: w, key: key, values: context.WithoutCancel(ctx)}
+		g.engine = engine.New(&w.engines, g)
+		w.groups[key] = g
+	}
+	return g
+}
+
+// Start implements [engine.Host].
+func (g *group) Start(core *engine.Stream) engine.Driver {
+	s := newStream(g.values, g.watcher, core)
+	g.watcher.goroutines.Go(s.run)
+	return s
+}
+
+// Idle implements [engine.Host].
+func (g *group) Idle() {
+	if g.watcher.groups[g.key] == g {
+		delete(g.watcher.groups, g.key)
+	}
+}

@@ -1,0 +1,166 @@
+// Package engine is the state machine behind a Watcher. It has no goroutines, I/O
+// or clock: calls and responses go in, and requests and deliveries come out.
+//
+// A [Subscriber] is one Watch call. A feed is one watch on the server. Opening,
+// sharing, pausing and resuming are all the same step: attach a subscriber to a
+// feed at a cursor, the last revision that it has no further need of.
+//
+// All engines that share a [Config] must be called under one mutex. They call their
+// [Host], [Driver] and [Sink] under it too, so those must neither block nor call back.
+package engine
+
+import (
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+)
+
+// Config is shared by all engines of a Watcher.
+type Config struct {
+	// Share lets identical watches use one feed.
+	Share bool
+	// HasPassword says that every new stream logs in afresh, so that a refused
+	// token is always worth another stream.
+	HasPassword bool
+
+	Counters Counters
+}
+
+// Counters is what the engines have done, and what they hold now.
+type Counters struct {
+	control.Counters
+	Watches, Paused, Feeds, Streams int
+	Pauses                          uint64
+}
+
+// Host runs an engine's streams.
+type Host interface {
+	// Start begins to connect a new stream.
+	Start(*Stream) Driver
+	// Idle says that the engine has no subscriber and no stream left.
+	Idle()
+}
+
+// Engine serves the watches that have the same outgoing gRPC metadata.
+type Engine struct {
+	config  *Config
+	host    Host
+	watches int
+
+	// current takes all new feeds, and is nil until one is needed. The other streams
+	// have an expired token: they keep their feeds and are given no more.
+	current *Stream
+	streams []*Stream
+	// tokenRefusals counts the streams retired since a create last succeeded.
+	tokenRefusals int
+
+	pauses  pauses
+	cluster cluster
+
+	// progressCalls counts calls of RequestProgress.
+	progressCalls uint64
+	// untrustedProgress is the highest progress passed on that moved no cursor.
+	untrustedProgress int64
+}
+
+// New returns an engine without subscribers.
+func New(config *Config, host Host) *Engine {
+	return &Engine{config: config, host: host}
+}
+
+// Subscribe starts sub from the given revision, or from the present if that is 0.
+// From here on sink hears of it, until it ends or is cancelled.
+func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec Spec, revision int64) {
+	*sub = Subscriber{sink: sink, cursor: revision - 1, progressCalls: e.progressCalls}
+	e.count(+1)
+	if revision < 0 {
+		e.end(sub, Ending{Err: rpctypes.ErrCompacted}) // as etcd would answer
+	} else {
+		e.unsentFeed(spec, sub.cursor).attach(sub)
+	}
+	e.flush(nil)
+}
+
+// Cancel removes sub without a word to its sink. It does nothing if sub has ended.
+func (e *Engine) Cancel(sub *Subscriber) {
+	f := sub.feed
+	if f == nil {
+		return
+	}
+	onServer := f.state == creating || f.state == live
+	e.detach(sub)
+	e.count(-1)
+	if !onServer || !f.subscribers.Empty() {
+		e.config.Counters.CancelsCoalesced++
+	}
+	e.flush(f.stream)
+}
+
+func (e *Engine) count(watches int) {
+	e.watches += watches
+	e.config.Counters.Watches += watches
+}
+
+func (e *Engine) end(sub *Subscriber, ending Ending) {
+	if sub.feed != nil {
+		e.detach(sub)
+	}
+	e.count(-1)
+	sub.sink.End(ending)
+}
+
+func (e *Engine) endAll(f *feed, ending Ending) {
+	for sub := range f.subscribers.All() {
+		e.end(sub, ending)
+	}
+}
+
+// stream returns the stream that takes new feeds.
+func (e *Engine) stream() *Stream {
+	if e.current == nil {
+		s := &Stream{
+			engine:  e,
+			attempt: e.tokenRefusals,
+			queue:   control.New[feed](&e.config.Counters.Counters),
+		}
+		e.current = s
+		e.streams = append(e.streams, s)
+		e.config.Counters.Streams++
+		s.driver = e.host.Start(s)
+	}
+	return e.current
+}
+
+// flush ends every public method. It acts on what the method left behind on s,
+// which may be nil, and on the current stream, where feeds may have moved.
+func (e *Engine) flush(s *Stream) {
+	e.admitRefills()
+	if s != nil && s != e.current {
+		s.flush()
+	}
+	if e.current != nil {
+		e.current.flush()
+	}
+	if e.watches == 0 {
+		e.host.Idle()
+	}
+}
+
+// forget is the engine's half of stopping s.
+func (e *Engine) forget(s *Stream) {
+	e.retire(s)
+	e.streams = slices.DeleteFunc(e.streams, func(other *Stream) bool { return other == s })
+	e.config.Counters.Streams--
+}
+
+// retire gives s no further feeds.
+func (e *Engine) retire(s *Stream) {
+	if e.current == s {
+		e.current = nil
+	}
+}
+
+type feedList = collection.List[feed, *feed]

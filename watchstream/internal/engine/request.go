@@ -1,0 +1,67 @@
+package engine
+
+import (
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+const noID = clientv3.InvalidWatchID
+
+// Kind is the kind of a [Request].
+type Kind uint8
+
+// The kinds of request that the protocol has.
+const (
+	Create Kind = iota
+	Cancel
+	Progress
+)
+
+// Request is one message for the server.
+type Request struct {
+	Kind Kind
+	// ID is for Create and Cancel.
+	ID int64
+	// Start and Spec are for Create.
+	Start int64
+	Spec  Spec
+}
+
+// CreateOverhead is the most that a create's encoding adds to its key and range end.
+const CreateOverhead = 50
+
+// Proto builds the message. It is a new one each time, because a server in this
+// process edits what it is sent.
+func (r Request) Proto() *pb.WatchRequest {
+	switch r.Kind {
+	case Cancel:
+		return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{
+			CancelRequest: &pb.WatchCancelRequest{WatchId: r.ID},
+		}}
+	case Progress:
+		return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{
+			ProgressRequest: &pb.WatchProgressRequest{},
+		}}
+	default:
+		return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: r.create()}}
+	}
+}
+
+func (r Request) create() *pb.WatchCreateRequest {
+	c := &pb.WatchCreateRequest{
+		WatchId:        r.ID,
+		Key:            []byte(r.Spec.Key),
+		RangeEnd:       []byte(r.Spec.End),
+		StartRevision:  r.Start,
+		PrevKv:         r.Spec.PrevKV,
+		Fragment:       r.Spec.Fragment,
+		ProgressNotify: r.Spec.ProgressNotify,
+	}
+	if r.Spec.FilterPut {
+		c.Filters = append(c.Filters, pb.WatchCreateRequest_NOPUT)
+	}
+	if r.Spec.FilterDelete {
+		c.Filters = append(c.Filters, pb.WatchCreateRequest_NODELETE)
+	}
+	return c
+}

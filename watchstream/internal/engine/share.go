@@ -1,0 +1,70 @@
+package engine
+
+// Twins come to share a feed in one of two ways.
+//
+// A feed that needs nothing from the past is sent as a barrier: a create that
+// repeats the id of its primary. etcd checks the permission, refuses the id, and
+// stamps the refusal with its revision, which is all that a joiner needs.
+//
+// Any other feed becomes a watch of its own, and merges once it has caught up.
+
+const duplicateIDReason = "mvcc: duplicate watch ID provided on the WatchStream"
+
+// primaryOf returns the feed that twins of f merge into, or nil. It is creating or live.
+func (s *Stream) primaryOf(f *feed) *feed {
+	if p := s.conn.primaries.Get(f.spec.hash()); p != nil && p.spec == f.spec {
+		return p
+	}
+	return nil
+}
+
+func (s *Stream) shares() bool { return s.engine.config.Share && s.conn.dialect >= OldEtcd }
+
+func (s *Stream) promote(f *feed) {
+	f.primary = true
+	s.conn.primaries.Set(f.spec.hash(), f)
+}
+
+func (s *Stream) demote(f *feed) {
+	if f.primary {
+		f.primary = false
+		s.conn.primaries.Delete(f.spec.hash())
+	}
+}
+
+// join acts on a barrier that the server passed at the revision in h.
+func (s *Stream) join(f *feed, h Header) {
+	p := s.primaryOf(f)
+	if p == nil || p.state != live || (f.from != now && max(h.Revision, p.cursor) > f.from) {
+		if next := s.engine.requeue(f); next != nil {
+			next.noBarrier = true
+		}
+		return
+	}
+	// Later events may have overtaken the answer. A joiner can do without them, as
+	// they were written while its Watch call was still running.
+	s.open(f, h.at(max(h.Revision, p.cursor)))
+	s.merge(f, p)
+}
+
+// settle merges the live feed f into its primary, or makes it the primary, once it
+// has caught up. Until then it would hold its twins back, and expose them to compaction.
+func (s *Stream) settle(f *feed) {
+	if f.primary || f.state != live || f.cursor < f.createdAt || f.cursor > s.conn.head || !s.shares() {
+		return
+	}
+	switch p := s.primaryOf(f); {
+	case p == nil:
+		s.promote(f)
+	case p.state == live && p.cursor <= f.cursor:
+		s.merge(f, p)
+	default:
+		s.conn.progress.due = true // progress will bring both to the same cursor
+	}
+}
+
+func (s *Stream) merge(f, primary *feed) {
+	for sub := range f.subscribers.All() {
+		s.engine.move(sub, primary)
+	}
+}

@@ -1,0 +1,210 @@
+package engine
+
+import (
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+)
+
+// Driver does one stream's I/O.
+type Driver interface {
+	// Wake says that [Stream.Take] has requests, or that [Stream.NeedsTick] holds.
+	Wake()
+	// Established says that a connection has answered its first probe.
+	Established()
+	// Stop says that the stream is over. Calls on it do nothing from now on.
+	Stop()
+}
+
+// Stream is a set of feeds that share a gRPC stream, and move together to the next
+// one when it breaks.
+type Stream struct {
+	engine  *Engine
+	driver  Driver
+	attempt int
+	watches int
+	stopped bool
+
+	queue  control.Queue[feed, *feed]
+	unsent collection.Table[uint64, *feed] // by unsentKey
+	conn   connection
+	// heard counts responses, over all connections.
+	heard uint64
+	batch Batch // reused for each delivery
+}
+
+// connection is what a stream knows that holds only for one gRPC stream. The zero
+// value is one on which nothing has been sent.
+type connection struct {
+	dialect  Dialect
+	memberID uint64
+	// head is the highest revision that the server has shown.
+	head   int64
+	lastID int64
+
+	// wantAnswer asks for a create to be sent: a probe, unless a feed's will do.
+	wantAnswer bool
+	inflight   collection.FIFO[create] // in the order of their answers
+
+	live      feedList
+	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
+	primaries collection.Table[uint64, *feed] // by Spec.hash
+	fragments map[int64][]*mvccpb.Event       // the unfinished response of a live feed
+	progress  progress
+}
+
+// Attempt returns how many streams in a row had their token refused before this
+// one. The driver backs off by it.
+func (s *Stream) Attempt() int { return s.attempt }
+
+// Status is what liveness checks need to know of a stream.
+type Status struct {
+	// Dialect, MemberID and Head describe the present connection. Head is the
+	// highest revision that it has shown, and Seen that of any connection.
+	Dialect             Dialect
+	ClusterID, MemberID uint64
+	Head, Seen          int64
+	// Heard grows with every response.
+	Heard uint64
+	// ReadableKey is a key that the user may read, or "" if none is known.
+	ReadableKey string
+	// Feeds is about how many watches the server has on the stream.
+	Feeds int
+}
+
+// Status returns the stream's present status.
+func (s *Stream) Status() Status {
+	c := &s.engine.cluster
+	return Status{
+		Dialect:     s.conn.dialect,
+		ClusterID:   c.id,
+		MemberID:    s.conn.memberID,
+		Head:        s.conn.head,
+		Seen:        c.seen,
+		Heard:       s.heard,
+		ReadableKey: c.readableKey,
+		Feeds:       s.conn.byID.Len(),
+	}
+}
+
+// Ping makes the server say something, with its revision.
+func (s *Stream) Ping() {
+	if !s.stopped && s.conn.inflight.Len() == 0 {
+		s.conn.wantAnswer = true
+		s.flush()
+	}
+}
+
+// Replay returns creates that ask for whatever this stream may be waiting for.
+func (s *Stream) Replay() []Request {
+	var creates []Request
+	for f := range s.conn.live.All() {
+		creates = append(creates, Request{Kind: Create, Spec: f.spec, Start: f.cursor + 1})
+	}
+	return creates
+}
+
+// Disconnect says that the gRPC stream has ended, and that neither [Stream.Take] nor
+// [Stream.Receive] will be called for it again. Every feed is queued to resume.
+func (s *Stream) Disconnect() {
+	if s.stopped {
+		return
+	}
+	// A retired stream's feeds go to the current one, as they must resume anyway.
+	retired := s != s.engine.current
+	for f := s.takeFeed(retired); f != nil; f = s.takeFeed(retired) {
+		s.engine.requeue(f)
+	}
+	s.queue.DropCancels()
+	s.conn = connection{}
+	s.engine.flush(s)
+}
+
+// RejectOversized ends with err each watch whose create is in flight and could be a
+// message of the given size. It reports whether there was one. Call it just before
+// [Stream.Disconnect].
+func (s *Stream) RejectOversized(size int, err error) bool {
+	found := false
+	for range s.conn.inflight.Len() {
+		c := s.conn.inflight.Pop()
+		s.conn.inflight.Push(c)
+		if c.feed == nil {
+			continue
+		}
+		if n := len(c.feed.spec.Key) + len(c.feed.spec.End); n < size && size <= n+CreateOverhead {
+			found = true
+			s.engine.endAll(c.feed, Ending{Err: err})
+		}
+	}
+	return found
+}
+
+// Fail ends the stream's watches with err, about limit at a time, and reports whether
+// any are left. Neither [Stream.Take] nor [Stream.Receive] may be called again.
+func (s *Stream) Fail(err error, limit int) (more bool) {
+	if s.stopped {
+		return false
+	}
+	s.engine.retire(s)
+	for goal := max(0, s.watches-limit); s.watches > goal; {
+		s.engine.endAll(s.takeFeed(true), Ending{Err: err})
+	}
+	s.engine.flush(s)
+	return !s.stopped
+}
+
+// takeFeed makes one of the stream's feeds gone, without a request, and returns it
+// for its subscribers to be dealt with. It returns nil when there is none left.
+func (s *Stream) takeFeed(unsentToo bool) *feed {
+	if f := s.conn.live.Front(); f != nil {
+		s.unlist(f)
+		return f
+	}
+	for s.conn.inflight.Len() > 0 {
+		if f := s.conn.inflight.Pop().feed; f != nil {
+			if f.subscribers.Empty() {
+				s.engine.config.Counters.CancelsCoalesced++
+			}
+			s.demote(f)
+			f.state = gone
+			return f
+		}
+	}
+	if f := s.queue.NextCreate(); f != nil && unsentToo {
+		s.dequeue(f)
+		f.state = gone
+		return f
+	}
+	return nil
+}
+
+// flush stops the stream if it has no use left, and wakes its sender if it has work.
+func (s *Stream) flush() {
+	// The current stream outlasts paused watches, to notice a rollback for them.
+	guardsPaused := s == s.engine.current && !s.engine.pauses.parked.Empty()
+	switch {
+	case s.stopped:
+	case s.watches == 0 && !guardsPaused:
+		s.stop()
+	default:
+		s.wake()
+	}
+}
+
+func (s *Stream) wake() {
+	if s.sendable() || (s.progressDue() && !s.conn.progress.ticking) {
+		s.driver.Wake()
+	}
+}
+
+// stop ends the gRPC stream, which frees every watch on the server at once.
+func (s *Stream) stop() {
+	for s.takeFeed(false) != nil { //nolint:revive // taking them counts their cancels
+	}
+	s.queue.DropCancels()
+	s.conn = connection{}
+	s.stopped = true
+	s.engine.forget(s)
+	s.driver.Stop()
+}

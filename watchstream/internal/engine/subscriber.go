@@ -1,0 +1,87 @@
+package engine
+
+import (
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/budget"
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+)
+
+// now is the cursor of a watch from the present, until the server says when that is.
+const now = -1
+
+// Subscriber is the engine's record of one Watch call. The caller allocates it.
+type Subscriber struct {
+	collection.Links[Subscriber]
+	sink Sink
+	feed *feed // nil once it has ended
+	// cursor filters events: none at or below it is delivered. Progress moves only
+	// the feed's cursor, so the place to resume from is position.
+	cursor int64
+	// progressCalls is how many of the engine's RequestProgress calls have been
+	// answered to this subscriber or were made before it began.
+	progressCalls uint64
+	opened        bool
+}
+
+// Key returns the key that sub watches. It must not have ended.
+func (sub *Subscriber) Key() string { return sub.feed.spec.Key }
+
+// position is the revision up to which sub has everything that it needs.
+func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.cursor) }
+
+// Sink takes what the engine has for one subscriber.
+type Sink interface {
+	// Open says that the server has the watch. It comes first and once, unless End does.
+	Open(Header)
+	// Deliver offers b.Events[from:], which it must copy and not keep. If it reports
+	// false, the subscriber is paused before them until [Engine.Resume].
+	Deliver(b *Batch, from int) bool
+	// Progress offers a progress notice, and reports whether it was taken.
+	Progress(Header) bool
+	// End is the last call.
+	End(Ending)
+}
+
+// Header is a response header, as a value under every version of etcd's API.
+type Header struct {
+	ClusterID, MemberID, RaftTerm uint64
+	Revision                      int64
+}
+
+func headerOf(r *pb.WatchResponse) Header {
+	h := r.GetHeader()
+	return Header{
+		ClusterID: h.GetClusterId(),
+		MemberID:  h.GetMemberId(),
+		RaftTerm:  h.GetRaftTerm(),
+		Revision:  h.GetRevision(),
+	}
+}
+
+// at returns h with another revision.
+func (h Header) at(revision int64) Header {
+	h.Revision = revision
+	return h
+}
+
+// Batch is the events of one or more whole revisions, in order.
+type Batch struct {
+	// Header has the revision of the last event.
+	Header Header
+	Events []*mvccpb.Event
+	// Payload is for the sinks: the first to queue the batch sets it for its twins.
+	Payload *budget.Payload
+}
+
+// Ending says why a subscriber ended.
+type Ending struct {
+	// Header has no revision, so that no caller resumes from it.
+	Header Header
+	// Either Err or CompactRevision is set.
+	Err             error
+	CompactRevision int64
+	// Reason is the server's own words, if it gave any.
+	Reason string
+}

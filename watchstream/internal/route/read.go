@@ -1,0 +1,81 @@
+package route
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+)
+
+// Reading is the result of a linearizable read.
+type Reading struct {
+	// Answered is set if a member with a leader answered. Revision is 0 if that answer
+	// was a refusal, for want of a permission for example.
+	Answered  bool
+	ClusterID uint64
+	Revision  int64
+	// PeerLeaderless is set if the member at the given address said that it has no leader.
+	PeerLeaderless bool
+}
+
+// CanRead reports whether the router has a client to read through.
+func (r *Router) CanRead() bool { return r.client != nil }
+
+// Read asks the cluster for its revision, by counting one key. It tries link's own
+// connection first, if it has one, and then another endpoint every tick.
+func (r *Router) Read(ctx context.Context, link *Link, peerAddr, key string, tick time.Duration) Reading {
+	var conns []*grpc.ClientConn
+	if link != nil && link.conn != nil {
+		conns = append(conns, link.conn)
+	}
+	for range max(1, len(r.client.Endpoints())) {
+		conns = append(conns, r.client.ActiveConnection())
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Duration(len(conns)+2)*tick)
+	defer cancel()
+
+	var leaderless atomic.Bool
+	reading, _ := hedge(ctx, len(conns), tick, func(ctx context.Context, i int) (Reading, error) {
+		var from peer.Peer
+		reading, err := r.read(ctx, conns[i], key, grpc.Peer(&from))
+		if errors.Is(err, rpctypes.ErrNoLeader) && from.Addr != nil && from.Addr.String() == peerAddr {
+			leaderless.Store(true)
+		}
+		return reading, err
+	}, func(Reading) {})
+	reading.PeerLeaderless = leaderless.Load()
+	return reading
+}
+
+func (r *Router) read(ctx context.Context, conn *grpc.ClientConn, key string, opts ...grpc.CallOption) (Reading, error) {
+	req := &pb.RangeRequest{Key: []byte(max(key, "\x00")), CountOnly: true}
+	resp, err := pb.NewKVClient(conn).Range(clientv3.WithRequireLeader(ctx), req, append(opts, r.opts...)...)
+	if err == nil {
+		h := resp.GetHeader()
+		return Reading{Answered: true, ClusterID: h.GetClusterId(), Revision: h.GetRevision()}, nil
+	}
+	err = rpctypes.Error(err)
+	switch Code(err) {
+	case codes.PermissionDenied, codes.Unauthenticated, codes.InvalidArgument, codes.Unimplemented:
+		return Reading{Answered: true}, nil
+	default:
+		return Reading{}, err
+	}
+}
+
+// Code returns the gRPC code of err, also where etcd's client has turned it into an
+// error of its own.
+func Code(err error) codes.Code {
+	if etcdErr, ok := errors.AsType[rpctypes.EtcdError](err); ok {
+		return etcdErr.Code()
+	}
+	return status.Code(err)
+}

@@ -1,0 +1,236 @@
+package watchstream
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/liveness"
+	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+)
+
+const (
+	// refusedReadTicks is the wait after the cluster refused a read, so that a revoked
+	// permission or a changed password causes no stream of failed requests.
+	refusedReadTicks = 60
+	// replayTicks is the first limit on a replay. It doubles while the silence lasts,
+	// so that in the end a replay outruns a connection that is really dead.
+	replayTicks = 4
+	// feedsPerRefresh stretches the cursor refresh of a large stream, for which the
+	// server walks every watch under its store's lock.
+	feedsPerRefresh = 100_000
+)
+
+// monitor looks after one stream across its sessions. It pings the stream, reads the
+// cluster's revision, asks a [liveness.Detector] what to make of both, and has the
+// endpoints surveyed when something looks wrong. Only the stream's goroutine uses it.
+type monitor struct {
+	stream   *stream
+	router   *route.Router
+	tick     time.Duration
+	detector liveness.Detector
+
+	ticks, refreshes <-chan time.Time // nil if turned off
+	// The first counts ticks, and the others are the tick to wait for.
+	now, nextRead, nextSurvey int
+	skippedRefreshes          int
+	replayTicks               int
+
+	read   job[reading]
+	survey job[route.Verdict]
+	// complaint is what the running survey is about.
+	complaint route.Complaint
+}
+
+type reading struct {
+	route.Reading
+	before engine.Status
+}
+
+func newMonitor(s *stream) *monitor {
+	m := &monitor{
+		stream:      s,
+		router:      s.watcher.router,
+		tick:        s.watcher.stallTimeout / liveness.TicksPerTimeout,
+		replayTicks: replayTicks,
+	}
+	m.ticks, m.refreshes = time.Tick(m.tick), time.Tick(s.watcher.cursorRefresh)
+	return m
+}
+
+func (m *monitor) close() {
+	m.read.abandon()
+	m.abandonSurvey()
+}
+
+// follow returns when the session is done, or should be ended for the cause given: to
+// move to a better link, or without one because the client is closed.
+func (m *monitor) follow(sessionDone <-chan struct{}) (better *route.Link, cause error) {
+	for {
+		select {
+		case <-sessionDone:
+			return nil, nil
+		case <-m.stream.established:
+			m.onEstablished()
+		case <-m.refreshes:
+			m.refreshCursors()
+		case r := <-m.read.result:
+			m.read.finish()
+			m.onReading(r)
+		case v := <-m.survey.result:
+			m.survey.finish()
+			if better, cause = m.onVerdict(v); better != nil {
+				return better, cause
+			}
+		case <-m.ticks:
+			if m.router.ClientClosed() {
+				return nil, errClientClosed
+			}
+			m.onTick()
+		}
+	}
+}
+
+func (m *monitor) status() (st engine.Status) {
+	m.stream.locked(func() { st = m.stream.core.Status() })
+	return st
+}
+
+// onEstablished forgets what was known of the last connection.
+func (m *monitor) onEstablished() {
+	if m.ticks == nil {
+		return
+	}
+	m.close()
+	m.detector = liveness.Detector{}
+	m.nextRead, m.nextSurvey = m.now+liveness.CheckEvery, 0
+	// A rollback can be proved only until new writes have made up for it.
+	if st := m.status(); st.Head < st.Seen {
+		m.startRead()
+	}
+}
+
+func (m *monitor) refreshCursors() {
+	m.skippedRefreshes++
+	m.stream.locked(func() {
+		if core := m.stream.core; m.skippedRefreshes > core.Status().Feeds/feedsPerRefresh {
+			m.skippedRefreshes = 0
+			core.Refresh()
+		}
+	})
+}
+
+func (m *monitor) onTick() {
+	s := m.stream
+	m.now++
+	var st engine.Status
+	var symptom liveness.Symptom
+	s.locked(func() {
+		st = s.core.Status()
+		symptom = m.detector.Tick(st)
+		if m.now%liveness.CheckEvery == 0 {
+			s.core.Ping()
+		}
+		if symptom == liveness.None && st.Dialect != engine.Unknown {
+			s.become(Connected, nil)
+		}
+	})
+	if st.Dialect != engine.Unknown && m.now >= m.nextRead && !m.read.running() {
+		m.startRead()
+	}
+	if symptom == liveness.None {
+		m.abandonSurvey()
+		m.replayTicks = replayTicks
+	} else if m.now >= m.nextSurvey && !m.survey.running() {
+		m.startSurvey(symptom, st)
+	}
+}
+
+func (m *monitor) startRead() {
+	s := m.stream
+	var st engine.Status
+	var link *route.Link
+	var peer string
+	s.locked(func() { st, link, peer = s.core.Status(), s.link, s.peer })
+	// Without a cluster id it is not etcd behind the stream, and revisions prove nothing.
+	if !m.router.CanRead() || st.ClusterID == 0 || st.ReadableKey == "" {
+		return
+	}
+	m.nextRead = m.now + liveness.CheckEvery
+	m.read.start(s.ctx, func(ctx context.Context) reading {
+		return reading{m.router.Read(ctx, link, peer, st.ReadableKey, m.tick), st}
+	})
+}
+
+func (m *monitor) onReading(r reading) {
+	s := m.stream
+	switch {
+	case !r.Answered:
+		m.detector.ReadLost()
+	case r.Revision == 0:
+		m.detector.ReadAnswered(0)
+		m.nextRead = m.now + refusedReadTicks
+	case r.ClusterID == r.before.ClusterID:
+		m.detector.ReadAnswered(r.Revision)
+		s.locked(func() { s.core.Verify(r.before, r.Revision) })
+	}
+	// A stream that requires a leader is about to be ended by its member, as its callers expect.
+	if r.PeerLeaderless && !requiresLeader(s.ctx) {
+		m.detector.NoLeader()
+	}
+}
+
+func (m *monitor) startSurvey(symptom liveness.Symptom, st engine.Status) {
+	s := m.stream
+	m.complaint = route.Complaint{Symptom: symptom, Status: st, Target: m.detector.Target(), Tick: m.tick}
+	c := m.complaint
+	if symptom == liveness.Silent {
+		s.locked(func() { c.Replay = s.core.Replay() })
+		c.ReplayLimit = time.Duration(m.replayTicks) * m.tick
+	}
+	m.survey.start(s.ctx, func(ctx context.Context) route.Verdict { return m.router.Survey(ctx, s.ctx, c) })
+}
+
+func (m *monitor) abandonSurvey() { m.survey.abandon().Better.Close() }
+
+func (m *monitor) onVerdict(v route.Verdict) (better *route.Link, cause error) {
+	symptom := m.complaint.Symptom
+	m.nextSurvey = m.now + liveness.CheckEvery
+	if m.recovered() {
+		v.Better.Close()
+		return nil, nil
+	}
+	if v.Unfounded {
+		m.detector.Acquit()
+		m.nextSurvey = m.now + liveness.TicksPerTimeout
+		if symptom == liveness.Silent {
+			m.replayTicks *= 2
+		}
+		return nil, nil
+	}
+	cause = fmt.Errorf("watchstream: the stream %v", symptom)
+	stall := cause
+	if v.Better == nil {
+		stall = fmt.Errorf("%w, and no endpoint is better", cause)
+	}
+	if symptom != liveness.Unconnected || (v.Better == nil && m.detector.Overdue()) {
+		m.stream.locked(func() { m.stream.become(Stalled, stall) })
+	}
+	return v.Better, cause
+}
+
+// recovered reports whether the symptom went away while the survey ran.
+func (m *monitor) recovered() bool {
+	st, c := m.status(), m.complaint
+	switch c.Symptom {
+	case liveness.Unconnected:
+		return st.Dialect != engine.Unknown
+	case liveness.Silent:
+		return st.Heard != c.Status.Heard
+	case liveness.Behind:
+		return st.Head >= m.detector.Target()
+	default:
+		return false
+	}
+}

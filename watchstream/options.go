@@ -1,0 +1,125 @@
+package watchstream
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+const (
+	defaultBacklogBudget = 256 << 20
+	defaultStallTimeout  = 6 * time.Second
+	defaultCursorRefresh = 5 * time.Second
+
+	// minInterval catches a number of seconds that was not made a time.Duration.
+	minInterval = 50 * time.Millisecond
+)
+
+// Option configures a [Watcher]. None is needed.
+type Option func(*settings) error
+
+type settings struct {
+	logger        *zap.Logger
+	backlogBudget int64
+	stallTimeout  time.Duration
+	cursorRefresh time.Duration
+	share         bool
+	onStateChange func(StateChange)
+}
+
+func newSettings(logger *zap.Logger, opts []Option) (settings, error) {
+	s := settings{
+		logger:        logger,
+		backlogBudget: defaultBacklogBudget,
+		stallTimeout:  defaultStallTimeout,
+		cursorRefresh: defaultCursorRefresh,
+		share:         true,
+	}
+	for _, opt := range opts {
+		if opt == nil {
+			return s, errors.New("watchstream: an option is nil: leave it out")
+		}
+		if err := opt(&s); err != nil {
+			return s, err
+		}
+	}
+	return s, nil
+}
+
+// WithLogger logs to logger in place of the client's. Keys and addresses are logged,
+// values and credentials never.
+func WithLogger(logger *zap.Logger) Option {
+	return func(s *settings) error {
+		if logger == nil {
+			return errors.New("watchstream: WithLogger(nil): pass zap.NewNop() to log nothing")
+		}
+		s.logger = logger
+		return nil
+	}
+}
+
+// WithBacklogBudget sets how many bytes of unread responses all watches together may
+// hold before the largest backlogs are paused. The default is 256 MiB. Zero lifts the
+// limit, so that backlogs grow without bound, as they do in the stock client.
+func WithBacklogBudget(bytes int64) Option {
+	return func(s *settings) error {
+		if bytes < 0 {
+			return fmt.Errorf("watchstream: WithBacklogBudget(%d): pass a number of bytes, or 0 for no limit", bytes)
+		}
+		s.backlogBudget = bytes
+		return nil
+	}
+}
+
+// WithStallTimeout sets how long a stream may be silent, or its member behind the
+// cluster, before a better endpoint is looked for. The default is 6 s, with which a
+// stream has moved within 15 s. Keep it above six round trips.
+//
+// Zero turns off the checks for dead links, partitions and rollbacks.
+func WithStallTimeout(d time.Duration) Option {
+	return func(s *settings) error {
+		s.stallTimeout = d
+		return checkInterval("WithStallTimeout", d)
+	}
+}
+
+// WithCursorRefresh sets how often idle watches learn the store's revision, so that
+// after a reconnect they resume from there and not from one that may have been
+// compacted. The default is 5 s. Zero turns it off.
+func WithCursorRefresh(d time.Duration) Option {
+	return func(s *settings) error {
+		s.cursorRefresh = d
+		return checkInterval("WithCursorRefresh", d)
+	}
+}
+
+func checkInterval(option string, d time.Duration) error {
+	if d != 0 && d < minInterval {
+		return fmt.Errorf("watchstream: %s(%v): pass at least %v, or 0 to turn it off", option, d, minInterval)
+	}
+	return nil
+}
+
+// WithoutSharing gives every watch a watch of its own on the server, and key and value
+// bytes that it may write to. By default, identical watches share both.
+func WithoutSharing() Option {
+	return func(s *settings) error {
+		s.share = false
+		return nil
+	}
+}
+
+// WithStateHandler has handle called with each change of state, one at a time and in
+// order, on a goroutine of its own. It may block or call the Watcher without delaying
+// any watch. If it falls 4,096 changes behind, the oldest are dropped.
+func WithStateHandler(handle func(StateChange)) Option {
+	return func(s *settings) error {
+		if handle == nil {
+			return errors.New("watchstream: WithStateHandler(nil): pass a function, or leave the option out")
+		}
+		s.onStateChange = handle
+		return nil
+	}
+}

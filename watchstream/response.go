@@ -1,0 +1,122 @@
+package watchstream
+
+import (
+	"bytes"
+	"errors"
+	"reflect"
+	"slices"
+	"sync"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+)
+
+func setHeader(r *clientv3.WatchResponse, from engine.Header) {
+	h := clientcompat.NewHeader(r)
+	h.ClusterId, h.MemberId, h.RaftTerm, h.Revision = from.ClusterID, from.MemberID, from.RaftTerm, from.Revision
+}
+
+// ownEvent is one watch's copy of an event, in one allocation. Events do not share
+// one, or a caller who keeps a single key would keep a whole response alive.
+type ownEvent struct {
+	event clientv3.Event
+	kv    mvccpb.KeyValue
+	// only backs the Events slice of a response that has no other event.
+	only [1]*clientv3.Event
+}
+
+// copyEvents returns structs that the caller may edit. Their bytes are the originals'
+// unless cloneBytes is set.
+func copyEvents(events []*mvccpb.Event, cloneBytes bool) []*clientv3.Event {
+	if len(events) == 1 {
+		own := copyEvent(events[0], cloneBytes)
+		own.only[0] = &own.event
+		return own.only[:]
+	}
+	copies := make([]*clientv3.Event, len(events))
+	for i, ev := range events {
+		copies[i] = &copyEvent(ev, cloneBytes).event
+	}
+	return copies
+}
+
+func copyEvent(ev *mvccpb.Event, cloneBytes bool) *ownEvent {
+	own := new(ownEvent)
+	own.event.Type, own.event.Kv = ev.Type, &own.kv
+	copyKeyValue(&own.kv, ev.Kv, cloneBytes)
+	if ev.PrevKv != nil {
+		own.event.PrevKv = new(mvccpb.KeyValue)
+		copyKeyValue(own.event.PrevKv, ev.PrevKv, cloneBytes)
+	}
+	return own
+}
+
+func copyKeyValue(to, from *mvccpb.KeyValue, cloneBytes bool) {
+	to.CreateRevision, to.ModRevision, to.Version, to.Lease = from.CreateRevision, from.ModRevision, from.Version, from.Lease
+	if cloneBytes {
+		to.Key, to.Value = bytes.Clone(from.Key), bytes.Clone(from.Value)
+	} else { // clipped, so that an append copies
+		to.Key, to.Value = slices.Clip(from.Key), slices.Clip(from.Value)
+	}
+}
+
+var (
+	// A queue is on average half empty, hence twice the size.
+	responseSize = 2 * int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
+	eventSize    = int64(reflect.TypeFor[ownEvent]().Size())
+	keyValueSize = int64(reflect.TypeFor[mvccpb.KeyValue]().Size())
+)
+
+// ownSize is the memory that r holds beyond its keys and values.
+func ownSize(r *clientv3.WatchResponse) int64 {
+	size := responseSize
+	for _, ev := range r.Events {
+		size += eventSize
+		if ev.PrevKv != nil {
+			size += keyValueSize
+		}
+	}
+	return size
+}
+
+func payloadSize(events []*mvccpb.Event) int64 {
+	size := 0
+	for _, ev := range events {
+		size += len(ev.Kv.Key) + len(ev.Kv.Value)
+		if prev := ev.PrevKv; prev != nil {
+			size += len(prev.Key) + len(prev.Value)
+		}
+	}
+	return int64(size)
+}
+
+// failure remembers the response for the last error. One is slow to make, and all
+// the watches of a stream end with the same.
+type failure struct {
+	err      error
+	template func() clientv3.WatchResponse
+}
+
+// response returns a function, to be called without the mutex, that makes a watch's
+// last response.
+func (f *failure) response(e engine.Ending) func() clientv3.WatchResponse {
+	template := func() clientv3.WatchResponse {
+		return clientv3.WatchResponse{Canceled: true, CompactRevision: e.CompactRevision}
+	}
+	if e.Err != nil {
+		if !errors.Is(e.Err, f.err) || !errors.Is(f.err, e.Err) {
+			f.err = e.Err
+			f.template = sync.OnceValue(func() clientv3.WatchResponse { return clientcompat.Failure(e.Err) })
+		}
+		template = f.template
+	}
+	return func() clientv3.WatchResponse {
+		r := template()
+		setHeader(&r, e.Header)
+		clientcompat.SetCancelReason(&r, e.Reason)
+		return r
+	}
+}

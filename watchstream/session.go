@@ -1,0 +1,142 @@
+package watchstream
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+)
+
+const (
+	// progressTick is the period of [engine.Stream.Tick], and that of etcd's catch-up loop.
+	progressTick = 100 * time.Millisecond
+	// sendGrace is how long Recv has to say why a Send failed.
+	sendGrace = time.Second
+)
+
+// session is the life of one gRPC stream: a receiver that waits for nothing but Recv,
+// and a sender that alone calls Send. Neither ever waits for the other, which is why
+// the server cannot wedge them by waiting for both.
+type session struct {
+	stream *stream
+	cancel context.CancelCauseFunc
+	done   chan struct{}
+
+	// Set before done is closed.
+	err    error
+	opened bool
+}
+
+// startSession serves link, or if that is nil opens one after delay.
+func (s *stream) startSession(link *route.Link, delay time.Duration) *session {
+	ctx, cancel := context.WithCancelCause(s.ctx)
+	ss := &session{stream: s, cancel: cancel, done: make(chan struct{})}
+	go func() {
+		defer close(ss.done)
+		if link == nil {
+			pause(ctx, delay)
+			if link, ss.err = s.watcher.router.Open(ctx); ss.err != nil {
+				return
+			}
+		}
+		ss.opened = true
+		ss.err = ss.serve(ctx, link)
+	}()
+	return ss
+}
+
+// close ends the session, waits for its goroutines, and returns the error that it met.
+func (ss *session) close() error {
+	ss.cancel(nil)
+	<-ss.done
+	return ss.err
+}
+
+func (ss *session) serve(ctx context.Context, link *route.Link) error {
+	var others sync.WaitGroup
+	defer others.Wait()
+	defer ss.cancel(nil)
+	others.Go(func() {
+		err := ss.send(ctx, link.Stream)
+		if err != nil {
+			pause(ctx, sendGrace)
+			ss.cancel(status.Error(codes.Unavailable, "watchstream: sending failed: "+err.Error()))
+		}
+	})
+	others.Go(func() {
+		<-ctx.Done()
+		link.Close()
+	})
+
+	err := ss.receive(link)
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+func (ss *session) receive(link *route.Link) error {
+	s := ss.stream
+	for first := true; ; first = false {
+		resp, err := link.Stream.Recv()
+		if err != nil {
+			return err
+		}
+		if first {
+			peer := link.Peer()
+			s.locked(func() { s.link, s.peer = link, peer })
+		}
+		s.locked(func() { s.core.Receive(resp) })
+	}
+}
+
+// send returns nil when ctx ends.
+func (ss *session) send(ctx context.Context, to pb.Watch_WatchClient) error {
+	s := ss.stream
+	var requests []engine.Request
+	var tick <-chan time.Time // nil unless one is on its way
+	for {
+		var needsTick bool
+		s.locked(func() {
+			requests = s.core.Take(requests[:0])
+			needsTick = s.core.NeedsTick()
+		})
+		for _, r := range requests {
+			if err := to.Send(r.Proto()); err != nil {
+				return err
+			}
+		}
+		if len(requests) > 0 {
+			clear(requests)
+			s.Wake() // there may be more
+		}
+		if needsTick && tick == nil {
+			tick = time.After(progressTick)
+		}
+		select {
+		case <-s.wake:
+		case <-tick:
+			tick = nil
+			s.locked(s.core.Tick)
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// pause waits for d, or until ctx ends.
+func pause(ctx context.Context, d time.Duration) {
+	if d <= 0 {
+		return
+	}
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+}

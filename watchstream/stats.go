@@ -1,0 +1,67 @@
+package watchstream
+
+// Stats is a snapshot of a [Watcher]. The unsigned fields only ever grow.
+type Stats struct {
+	// Watches is the number of Watch calls that have neither ended nor been cancelled.
+	Watches int
+	// PausedWatches is how many of them are paused because of their backlog.
+	PausedWatches int
+	// Feeds is the number of watches on the server that serve them.
+	Feeds int
+
+	// Streams is the number of gRPC streams, open or being opened.
+	Streams int
+	// StalledStreams is how many of them are not working and have nowhere better to go.
+	StalledStreams int
+
+	// QueueDepth is the number of creates and cancels that wait to be sent.
+	QueueDepth int
+	// QueuePeak is the highest that QueueDepth has been.
+	QueuePeak int
+
+	// BacklogBytes is the size of the responses that wait for their consumers.
+	BacklogBytes int64
+	// BacklogPeakBytes is the highest that BacklogBytes has been.
+	BacklogPeakBytes int64
+
+	// CancelsSent counts cancel requests sent to the server.
+	CancelsSent uint64
+	// CancelsCoalesced counts cancellations that needed no request: the watch had a twin
+	// left, was not yet on the server, or went with its whole stream.
+	CancelsCoalesced uint64
+	// Reconnects counts the times that a stream was given up and opened again.
+	Reconnects uint64
+	// Stalls counts the times that a stream was found not to be working.
+	Stalls uint64
+	// Pauses counts the times that a watch was paused.
+	Pauses uint64
+}
+
+// healthCounters is the part of Stats that the streams keep, and not the engines.
+type healthCounters struct {
+	stalled            int
+	reconnects, stalls uint64
+}
+
+// Stats returns the Watcher's present figures. It is cheap, and works after Close.
+func (w *Watcher) Stats() Stats {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	c := &w.engines.Counters
+	return Stats{
+		Watches:          c.Watches,
+		PausedWatches:    c.Paused,
+		Feeds:            c.Feeds,
+		Streams:          c.Streams,
+		StalledStreams:   w.health.stalled,
+		QueueDepth:       c.Depth,
+		QueuePeak:        c.Peak,
+		BacklogBytes:     w.budget.Used(),
+		BacklogPeakBytes: w.budget.Peak(),
+		CancelsSent:      c.CancelsSent,
+		CancelsCoalesced: c.CancelsCoalesced,
+		Reconnects:       w.health.reconnects,
+		Stalls:           w.health.stalls,
+		Pauses:           c.Pauses,
+	}
+}
