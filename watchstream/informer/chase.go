@@ -1,0 +1,136 @@
+package informer
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+var errStalled = errors.New("the watch does not deliver a change that etcd has")
+
+// progressPatience is how long a watch that has answered requests for progress
+// may stand still before etcd is asked to check the whole prefix.
+const progressPatience = 250 * time.Millisecond
+
+// chase brings the view up to each revision that a barrier has found. Events do
+// that by themselves only if the revision touched the prefix. Otherwise it takes
+// either progress, which is cheap but not always there, or a check of the
+// prefix, which always is.
+func (inf *Informer) chase(ctx context.Context) {
+	c := chaser{Informer: inf}
+	for {
+		select {
+		case <-inf.barriers.raised:
+		case <-ctx.Done():
+			return
+		}
+		for ctx.Err() == nil {
+			v := inf.store.view.Load()
+			e := v.snapshot.epoch
+			wanted := e.wanted.Load()
+			if e.ended() || v.snapshot.revision >= wanted.revision {
+				break
+			}
+			if !c.awaitWatch(e, wanted) {
+				c.check(e, wanted)
+			}
+		}
+	}
+}
+
+type chaser struct {
+	*Informer
+	// stalledAt identifies the view at which the watch was last replaced for
+	// stalling, without keeping its snapshot alive.
+	stalledAt chan struct{}
+}
+
+// awaitWatch gives the watch its chance to reach the target by events or
+// progress. It reports false if the watch stands still short of it.
+func (c *chaser) awaitWatch(e *epoch, t *target) bool {
+	w := e.watch.Load()
+	roundTrip := min(t.roundTrip, progressPatience)
+	// A lagging member answers with too low a revision, and etcd's own Watcher
+	// gets no answer during a catch-up, so the request is repeated.
+	repeat := backoff{first: 4*roundTrip + time.Millisecond, limit: progressPatience}
+	ask := func() <-chan time.Time {
+		if e.isEtcd {
+			w.requestProgress(c.remote)
+		}
+		return time.After(repeat.next())
+	}
+	again := ask()
+	for {
+		v := c.store.view.Load()
+		if v.snapshot.epoch != e || v.snapshot.revision >= t.revision {
+			return true
+		}
+		// An event that is on its way is about one round trip off.
+		patience := roundTrip
+		if w.answered.Load() {
+			patience += progressPatience
+		}
+		for still := time.After(patience); !closed(v.replaced); {
+			select {
+			case <-v.replaced:
+			case <-again:
+				again = ask()
+			case <-still:
+				return false
+			case <-e.ctx.Done():
+				return true
+			}
+		}
+	}
+}
+
+// check asks etcd whether the view still holds. If it does not, the watch owes
+// an event. check returns as soon as the view changes, for whatever reason.
+func (c *chaser) check(e *epoch, t *target) {
+	v := c.store.view.Load()
+	s := v.snapshot
+	if s.epoch != e || s.revision >= t.revision {
+		return
+	}
+	ctx, cancel := context.WithCancel(s.epoch.ctx)
+	defer cancel()
+	c.running.Go(func() {
+		select {
+		case <-v.replaced:
+			cancel()
+		case <-ctx.Done():
+		}
+	})
+
+	holds, header, err := c.remote.holds(ctx, s, c.maxPage)
+	switch {
+	case ctx.Err() != nil:
+	case err != nil:
+		// A list is the other way to reach the target, and it has backoff.
+		s.epoch.end(err)
+	case !s.at(t.revision).verify(header):
+	case holds:
+		c.store.advance(s.at(header.GetRevision()))
+	default:
+		select {
+		case <-ctx.Done():
+		case <-time.After(c.stallTimeout):
+			c.stalled(v)
+		}
+	}
+}
+
+// stalled first replaces the watch, which loses nothing and may find a better
+// member. If that does not help, the change is not one that a watch can bring.
+func (c *chaser) stalled(v *view) {
+	e := v.snapshot.epoch
+	c.log.Warn("a read is waiting for a stalled watch", zap.Int64("revision", v.snapshot.revision))
+	if c.stalledAt == v.replaced {
+		e.end(errStalled)
+		return
+	}
+	c.stalledAt = v.replaced
+	e.watch.Load().end(errStalled)
+}

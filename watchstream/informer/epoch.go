@@ -1,0 +1,57 @@
+package informer
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+// An epoch is the time from one list to the next. Revisions can be compared
+// only within an epoch, because the next may follow a rollback.
+type epoch struct {
+	// ctx ends when the copy can no longer be continued; its cause says why.
+	// Anyone may call end, and the owner then lists again.
+	ctx context.Context
+	end context.CancelCauseFunc
+
+	clusterID uint64
+	// isEtcd is false for servers such as kine, whose headers name no member.
+	isEtcd bool
+
+	watch  atomic.Pointer[watch]  // the latest, never nil once the epoch is published
+	wanted atomic.Pointer[target] // the highest revision that a read has needed
+}
+
+// A target is a revision that etcd is known to have reached.
+type target struct {
+	revision int64
+	// roundTrip is how long etcd took to say so.
+	roundTrip time.Duration
+}
+
+func newEpoch(ctx context.Context, listed *pb.ResponseHeader) *epoch {
+	e := &epoch{clusterID: listed.GetClusterId(), isEtcd: listed.GetMemberId() != 0}
+	e.ctx, e.end = context.WithCancelCause(ctx)
+	e.watch.Store(newWatch(e.ctx))
+	e.wanted.Store(&target{})
+	return e
+}
+
+func (e *epoch) ended() bool { return e.ctx.Err() != nil }
+
+// verify ends the snapshot's epoch if a linearizable read, sent after the
+// snapshot was made, shows that it came from another history.
+func (s *Snapshot) verify(read *pb.ResponseHeader) bool {
+	switch {
+	case read.GetClusterId() != s.epoch.clusterID:
+		s.epoch.end(fmt.Errorf("%w: its id was %x and is %x", watchstream.ErrClusterChanged, s.epoch.clusterID, read.GetClusterId()))
+	case read.GetRevision() < s.revision:
+		s.epoch.end(fmt.Errorf("%w: its revision was %d and is %d", watchstream.ErrClusterChanged, s.revision, read.GetRevision()))
+	}
+	return !s.epoch.ended()
+}

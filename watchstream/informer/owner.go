@@ -1,0 +1,218 @@
+package informer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+var (
+	errWatchClosed = errors.New("the watch was closed")
+	errDiverged    = errors.New("an event does not follow from the local copy")
+	errOvertaken   = errors.New("progress overtook an event")
+)
+
+// healthyWatch is how long a watch must last for its failure to count as a new
+// one, and not as the latest of a series.
+const healthyWatch = 5 * time.Second
+
+// owner is the one goroutine that changes the copy.
+type owner struct {
+	*Informer
+	retry backoff
+
+	// keys is never shared: snapshots are copies of it. Between revisions it
+	// equals applied.
+	keys    *tree
+	applied *Snapshot
+	// lastEvent is applied's revision, not counting progress.
+	lastEvent int64
+}
+
+func newOwner(inf *Informer) *owner { return &owner{Informer: inf, retry: newRetryBackoff()} }
+
+// run returns why it cannot go on.
+func (o *owner) run(ctx context.Context) error {
+	for ; ctx.Err() == nil; o.retry.sleep(ctx) {
+		err := o.relist(ctx)
+		if err == nil {
+			err = o.follow(o.applied.epoch)
+		} else if o.applied == nil && refused(err) {
+			return fmt.Errorf("listing %q: %w", o.remote.prefix, err)
+		}
+		if ctx.Err() == nil {
+			o.log.Warn("listing again", zap.Error(err))
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// relist begins an epoch. Nothing is published until the list is complete.
+func (o *owner) relist(ctx context.Context) error {
+	listed, header, err := o.remote.list(ctx, o.maxPage)
+	if err != nil {
+		return err
+	}
+	var changes []Change
+	if o.applied == nil {
+		o.keys = listed
+	} else {
+		// Editing the old tree keeps what is unchanged shared with old snapshots.
+		changes = diff(o.keys, listed)
+		replay(o.keys, changes)
+	}
+	o.commit(newEpoch(ctx, header), header.GetRevision(), changes, true)
+	return nil
+}
+
+func (o *owner) commit(e *epoch, revision int64, changes []Change, isDiff bool) {
+	o.applied = &Snapshot{keys: o.keys.Copy(), revision: revision, epoch: e}
+	o.lastEvent = revision
+	o.store.publish(Update{Changes: changes, Snapshot: o.applied, Diff: isDiff})
+}
+
+// follow watches until the epoch ends, and returns the reason. A watch that
+// merely failed is resumed, so that subscribers skip nothing.
+func (o *owner) follow(e *epoch) error {
+	for w := e.watch.Load(); ; {
+		began := time.Now()
+		err := o.consume(w)
+		w.end(err)
+		if time.Since(began) > healthyWatch {
+			o.retry.reset()
+		}
+		if needsList(err) {
+			e.end(err)
+		}
+		if e.ended() {
+			return context.Cause(e.ctx)
+		}
+		o.log.Warn("watching again", zap.Int64("revision", o.applied.revision), zap.Error(err))
+		o.retry.sleep(e.ctx)
+
+		// A new watch knows nothing of the cluster that the old one saw.
+		header, err := o.remote.header(e.ctx)
+		if err != nil {
+			e.end(err)
+		}
+		if err != nil || !o.applied.verify(header) {
+			return context.Cause(e.ctx)
+		}
+		w = newWatch(e.ctx)
+		e.watch.Store(w)
+	}
+}
+
+func needsList(err error) bool {
+	return errors.Is(err, rpctypes.ErrCompacted) || errors.Is(err, watchstream.ErrClusterChanged) ||
+		errors.Is(err, errDiverged) || errors.Is(err, errOvertaken)
+}
+
+// consume applies one watch's responses, and returns why it ended.
+func (o *owner) consume(w *watch) error {
+	r := o.remote
+	responses := r.watcher.Watch(w.ctx, r.start, clientv3.WithRange(r.end), clientv3.WithRev(o.applied.revision+1))
+	for {
+		select {
+		case resp, ok := <-responses:
+			if w.ctx.Err() != nil {
+				return context.Cause(w.ctx)
+			}
+			if !ok {
+				return errWatchClosed
+			}
+			if err := o.apply(w, &resp); err != nil {
+				return err
+			}
+		case <-w.ctx.Done():
+			return context.Cause(w.ctx)
+		}
+	}
+}
+
+func (o *owner) apply(w *watch, resp *clientv3.WatchResponse) error {
+	if err := resp.Err(); err != nil {
+		return err
+	}
+	// grpc-proxy leaves the id out of some headers.
+	if id := resp.Header.GetClusterId(); id != 0 && id != o.applied.epoch.clusterID {
+		return watchstream.ErrClusterChanged
+	}
+	if resp.IsProgressNotify() && w.honest.Load() {
+		w.answered.Store(true)
+		if revision := resp.Header.GetRevision(); revision > o.applied.revision {
+			o.applied = o.applied.at(revision)
+			o.store.publish(Update{Snapshot: o.applied})
+		}
+	}
+	// Revisions come from the events: the header of a catch-up batch is ahead
+	// of them. A Watcher never splits a revision across responses.
+	for events := resp.Events; len(events) > 0; {
+		n := 1
+		for n < len(events) && events[n].Kv.ModRevision == events[0].Kv.ModRevision {
+			n++
+		}
+		if err := o.applyRevision(events[:n]); err != nil {
+			return err
+		}
+		events = events[n:]
+	}
+	return nil
+}
+
+func (o *owner) applyRevision(events []*clientv3.Event) error {
+	revision := events[0].Kv.ModRevision
+	if revision <= o.lastEvent {
+		return nil // replayed after a reconnect
+	}
+	if revision <= o.applied.revision {
+		o.remote.overtaken.Store(true)
+		return errOvertaken
+	}
+	changes := make([]Change, len(events))
+	for i, event := range events {
+		var ok bool
+		if changes[i], ok = o.applyEvent(event); !ok {
+			o.keys = o.rebuild()
+			return fmt.Errorf("%w: key %q, revision %d", errDiverged, event.Kv.Key, revision)
+		}
+	}
+	o.commit(o.applied.epoch, revision, changes, false)
+	return nil
+}
+
+// applyEvent reports false for an event that proves an earlier one was missed.
+func (o *owner) applyEvent(event *clientv3.Event) (Change, bool) {
+	kv := newKeyValue(event.Kv)
+	if event.Type == clientv3.EventTypeDelete {
+		last, existed := o.keys.Delete(kv)
+		if !existed {
+			return Change{}, false
+		}
+		return Change{Type: Deleted, KV: *last}, true
+	}
+	prev, existed := o.keys.Set(kv)
+	if !existed {
+		return Change{Type: Added, KV: *kv}, event.IsCreate()
+	}
+	// kine does not count versions.
+	follows := prev.CreateRevision == kv.CreateRevision && (kv.Version == prev.Version+1 || !o.applied.epoch.isEtcd)
+	return Change{Type: Updated, KV: *kv, Prev: *prev}, follows
+}
+
+// rebuild returns a private tree equal to applied, to undo half a revision.
+func (o *owner) rebuild() *tree {
+	keys := newTree()
+	o.applied.keys.Scan(func(kv *KeyValue) bool {
+		keys.Load(kv)
+		return true
+	})
+	return keys
+}

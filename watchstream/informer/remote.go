@@ -1,0 +1,175 @@
+package informer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+const (
+	// How long a first attempt may take. The client never gives up on a dead
+	// link by itself, and the next attempt goes to the next member.
+	keyPatience   = time.Second
+	rangePatience = 10 * time.Second
+
+	firstPage  = 128
+	pageGrowth = 8
+	pageBytes  = 8 << 20
+	// keyOverhead is roughly what a key adds to a page beyond its text.
+	keyOverhead = 32
+)
+
+// remote is the prefix in etcd. All its reads are linearizable.
+type remote struct {
+	kv         clientv3.KV
+	watcher    clientv3.Watcher
+	prefix     string
+	start, end string
+	log        *zap.Logger
+	failure    atomic.Pointer[error] // of the latest request
+	// overtaken is set for good once progress has proved dishonest after all, as
+	// it can when members of different versions answer the probe and the watch.
+	overtaken atomic.Bool
+}
+
+func newRemote(cli *clientv3.Client, prefix string, log *zap.Logger) *remote {
+	all := clientv3.OpGet(prefix, clientv3.WithPrefix())
+	return &remote{
+		kv:      cli.KV,
+		watcher: cli.Watcher,
+		prefix:  prefix,
+		start:   string(all.KeyBytes()),
+		end:     string(all.RangeBytes()),
+		log:     log,
+	}
+}
+
+func (r *remote) lastFailure() error {
+	if err := r.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// get retries until etcd answers or ctx ends. Each timeout doubles the time
+// allowed, up to 16 times patience, in case the link is slow and not dead.
+func (r *remote) get(ctx context.Context, patience time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	retry := backoff{first: 10 * time.Millisecond, limit: time.Second}
+	for timeout := patience; ; retry.sleep(ctx) {
+		attempt, cancel := context.WithTimeout(ctx, timeout)
+		resp, err := r.kv.Get(attempt, key, opts...)
+		cancel()
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		switch code := codeOf(err); {
+		case err == nil:
+			r.failure.Store(nil)
+			return resp, nil
+		case code == codes.DeadlineExceeded:
+			err = fmt.Errorf("no answer within %v", timeout)
+			timeout = min(2*timeout, 16*patience)
+		case code != codes.Unavailable:
+			r.failure.Store(&err)
+			return nil, err
+		}
+		if r.failure.Swap(&err) == nil {
+			r.log.Warn("etcd is unavailable; retrying", zap.Error(err))
+		}
+	}
+}
+
+// header returns etcd's present revision at the least cost. It names a key of
+// the prefix, which may be all that the user is permitted to read.
+func (r *remote) header(ctx context.Context) (*pb.ResponseHeader, error) {
+	resp, err := r.get(ctx, keyPatience, r.start, clientv3.WithCountOnly())
+	if err != nil {
+		return nil, err
+	}
+	return resp.Header, nil
+}
+
+// list reads the prefix at the revision of the header that it returns.
+func (r *remote) list(ctx context.Context, maxPage int64) (*tree, *pb.ResponseHeader, error) {
+	keys, from, limit := newTree(), r.start, int64(firstPage)
+	var first *pb.ResponseHeader
+	for {
+		if maxPage > 0 {
+			limit = min(limit, maxPage)
+		}
+		page, err := r.get(ctx, rangePatience, from,
+			clientv3.WithRange(r.end), clientv3.WithRev(first.GetRevision()), clientv3.WithLimit(limit))
+		if status.Code(err) == codes.ResourceExhausted && limit > 1 {
+			maxPage = limit / 2 // gRPC's own refusal of a message that is too large
+			continue
+		}
+		if err != nil {
+			return nil, nil, err
+		}
+		if first == nil {
+			first = page.Header
+		} else if page.Header.GetClusterId() != first.GetClusterId() {
+			return nil, nil, watchstream.ErrClusterChanged
+		}
+
+		var bytes int64
+		for _, kv := range page.Kvs {
+			keys.Load(newKeyValue(kv))
+			bytes += int64(len(kv.Key)+len(kv.Value)) + keyOverhead
+		}
+		n := int64(len(page.Kvs))
+		if !page.More || n == 0 {
+			return keys, first, nil
+		}
+		from = string(page.Kvs[n-1].Key) + "\x00"
+		limit = max(1, min(limit*pageGrowth, pageBytes*n/bytes))
+	}
+}
+
+// holds reports whether the prefix, at the revision of the header returned,
+// is exactly s. If no key was put after s, every key is one of s; if there are
+// as many, none was deleted. It costs etcd a pass over the prefix.
+func (r *remote) holds(ctx context.Context, s *Snapshot, maxPage int64) (bool, *pb.ResponseHeader, error) {
+	resp, err := r.get(ctx, rangePatience, r.start, clientv3.WithRange(r.end),
+		clientv3.WithMinModRev(s.revision+1), clientv3.WithKeysOnly(), clientv3.WithLimit(1))
+	if err == nil {
+		return len(resp.Kvs) == 0 && resp.Count == int64(s.Len()), resp.Header, nil
+	}
+	if s.epoch.isEtcd {
+		return false, nil, err
+	}
+	// Other servers may lack the filter.
+	keys, header, err := r.list(ctx, maxPage)
+	if err != nil {
+		return false, nil, err
+	}
+	return len(diff(s.keys, keys)) == 0, header, nil
+}
+
+// codeOf returns the gRPC code of an error in any form that clientv3 gives it.
+func codeOf(err error) codes.Code {
+	if e, ok := errors.AsType[rpctypes.EtcdError](err); ok {
+		return e.Code()
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		return codes.DeadlineExceeded
+	}
+	return status.Code(err)
+}
+
+// refused reports whether etcd turned down the user, and not just one attempt.
+func refused(err error) bool {
+	return codeOf(err) == codes.PermissionDenied ||
+		errors.Is(err, rpctypes.ErrUserEmpty) || errors.Is(err, rpctypes.ErrAuthFailed)
+}

@@ -1,0 +1,91 @@
+package informer
+
+import (
+	"iter"
+
+	"github.com/tidwall/btree"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// A KeyValue is one key as etcd stores it. It holds strings so that no reader
+// can alter what another sees, and can be compared with ==.
+type KeyValue struct {
+	// Key is the whole key, with the informer's prefix.
+	Key   string
+	Value string
+	// CreateRevision and ModRevision are those of the key's creation and of its
+	// latest put. Version counts the puts since its creation.
+	CreateRevision, ModRevision, Version int64
+	// Lease is the lease that the key is attached to, or clientv3.NoLease.
+	Lease clientv3.LeaseID
+}
+
+func newKeyValue(kv *mvccpb.KeyValue) *KeyValue {
+	return &KeyValue{
+		Key:            string(kv.Key),
+		Value:          string(kv.Value),
+		CreateRevision: kv.CreateRevision,
+		ModRevision:    kv.ModRevision,
+		Version:        kv.Version,
+		Lease:          clientv3.LeaseID(kv.Lease),
+	}
+}
+
+type tree = btree.BTreeG[*KeyValue]
+
+// newTree needs no locks: the owner alone writes, to a tree that nobody else
+// has, and hands out copies. Copy counts as a write to its receiver, so it is
+// never called on the tree of a Snapshot.
+func newTree() *tree {
+	return btree.NewBTreeGOptions(
+		func(a, b *KeyValue) bool { return a.Key < b.Key },
+		btree.Options{NoLocks: true},
+	)
+}
+
+// A Snapshot is the prefix at one revision. It is immutable and safe for
+// concurrent use, and shares with other snapshots whatever has not changed.
+type Snapshot struct {
+	keys     *tree
+	revision int64
+	epoch    *epoch
+}
+
+// Revision returns a revision at which etcd held exactly these keys.
+func (s *Snapshot) Revision() int64 { return s.revision }
+
+// Len returns the number of keys.
+func (s *Snapshot) Len() int { return s.keys.Len() }
+
+// Get returns a key and whether the snapshot has it.
+func (s *Snapshot) Get(key string) (KeyValue, bool) {
+	if kv, ok := s.keys.Get(&KeyValue{Key: key}); ok {
+		return *kv, true
+	}
+	return KeyValue{}, false
+}
+
+// All returns every key in order.
+func (s *Snapshot) All() iter.Seq[KeyValue] { return s.Range("", "") }
+
+// Prefix returns the keys that begin with prefix, in order.
+func (s *Snapshot) Prefix(prefix string) iter.Seq[KeyValue] {
+	return s.Range(prefix, clientv3.GetPrefixRangeEnd(prefix))
+}
+
+// Range returns the keys from start up to but excluding end, in order. An end
+// that is empty, or "\x00" as in etcd, means no upper bound.
+func (s *Snapshot) Range(start, end string) iter.Seq[KeyValue] {
+	unbounded := end == "" || end == "\x00"
+	return func(yield func(KeyValue) bool) {
+		s.keys.Ascend(&KeyValue{Key: start}, func(kv *KeyValue) bool {
+			return (unbounded || kv.Key < end) && yield(*kv)
+		})
+	}
+}
+
+// at returns the same keys, known to hold at another revision.
+func (s *Snapshot) at(revision int64) *Snapshot {
+	return &Snapshot{keys: s.keys, revision: revision, epoch: s.epoch}
+}

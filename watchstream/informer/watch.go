@@ -1,0 +1,90 @@
+package informer
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
+)
+
+const (
+	streamKey = "watchstream-informer"
+
+	probeTimeout = time.Second
+	// While progress goes unanswered, it is requested only unansweredLimit
+	// times in each probeInterval: grpc-proxy logs an error for every request.
+	probeInterval   = 30 * time.Second
+	unansweredLimit = 8
+)
+
+var streams atomic.Uint64
+
+// withOwnStream makes a Watcher open a stream for ctx alone. Progress belongs
+// to a whole stream: on a shared one the informer's would reach the caller's
+// other watches, and any of them that was catching up would silence it.
+func withOwnStream(ctx context.Context) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, streamKey, strconv.FormatUint(streams.Add(1), 10))
+}
+
+// A watch is one call of Watch, and what is known of the progress on its stream.
+type watch struct {
+	ctx context.Context
+	end context.CancelCauseFunc
+
+	// honest is set once the server is known not to let progress overtake events.
+	honest atomic.Bool
+	// answered is set once progress has arrived.
+	answered atomic.Bool
+
+	// Only the chaser uses the rest.
+	nextProbe  time.Time
+	unanswered int
+}
+
+func newWatch(ctx context.Context) *watch {
+	w := &watch{}
+	w.ctx, w.end = context.WithCancelCause(withOwnStream(ctx))
+	return w
+}
+
+// requestProgress asks for progress if it can be trusted and may be answered.
+// Where it can overtake events it is not even requested, because etcd's own
+// Watcher would resume from it and lose them.
+func (w *watch) requestProgress(r *remote) {
+	if !w.answered.Load() {
+		if time.Now().After(w.nextProbe) {
+			w.nextProbe, w.unanswered = time.Now().Add(probeInterval), 0
+			if !w.honest.Load() && !r.overtaken.Load() {
+				w.probe(r)
+			}
+		}
+		if !w.honest.Load() || w.unanswered == unansweredLimit {
+			return
+		}
+		w.unanswered++
+	}
+	ctx, cancel := context.WithTimeout(w.ctx, probeTimeout)
+	defer cancel()
+	_ = r.watcher.RequestProgress(ctx) // A failure is as good as silence, which the chaser expects.
+}
+
+// probe tells etcd 3.4.38, 3.5.24, 3.6.6 and later from older
+// releases, with no permission needed. All refuse this watch, but the older for
+// its empty range and the newer, which have every fix to the order of progress
+// and events, for its revision. It has its own stream because etcd's Watcher
+// passes a refusal on to the other watches of a stream.
+func (w *watch) probe(r *remote) {
+	ctx, cancel := context.WithTimeout(withOwnStream(w.ctx), probeTimeout)
+	defer cancel()
+	key := r.start + "?" // never "\x00", which as an end means no bound
+	resp := <-r.watcher.Watch(ctx, key, clientv3.WithRange(key), clientv3.WithRev(-1))
+	w.honest.Store(resp.CompactRevision == 0 && errors.Is(resp.Err(), rpctypes.ErrCompacted))
+	if ctx.Err() != nil || errors.Is(resp.Err(), rpctypes.ErrNoLeader) {
+		w.nextProbe = time.Now().Add(2 * probeTimeout) // Nothing was learned.
+	}
+}
