@@ -1,0 +1,194 @@
+// Package keyed handles each key's events in order, and different keys in
+// parallel. Events come from [FromWatch], [FromChanges] or [Dispatcher.Submit].
+//
+// # Guarantees
+//
+//   - A key has at most one handler running, and its events are handled in the
+//     order in which they were accepted.
+//   - An accepted event is handled once, or replaced by a later one under
+//     [Config.Window], or returned by [Dispatcher.Stop]. Handing over an event
+//     and retiring a worker are one atomic decision, so none is lost between.
+//   - Keys take turns at a limited number of handlers, one event per turn.
+//   - An idle key has no goroutine and no memory; nor has an idle Dispatcher
+//     any goroutine.
+//   - Pending events are bounded. At the bound the source waits.
+//   - A handler's error or panic is reported, and costs no other event its turn.
+package keyed
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"sync"
+	"time"
+)
+
+// ErrStopped is returned for an event that is offered after Stop was called.
+var ErrStopped = errors.New("keyed: the dispatcher is stopped")
+
+// A Dispatcher runs a handler for events of type E. Its methods are safe for
+// concurrent use.
+type Dispatcher[E any] struct {
+	cfg Config[E]
+
+	handlerCtx     context.Context
+	cancelHandlers context.CancelFunc
+	stopping       chan struct{} // closed by the first Stop
+	finished       chan struct{} // closed once drained or given up on
+
+	// mu guards all below, and no handler runs under it. It is an interface so
+	// that a test can submit an event at every point where it is released.
+	mu      sync.Locker
+	lanes   laneTable[E]
+	ready   fifo[*lane[E]] // the runnable lanes, in the order of their turns
+	pending int            // events in all lanes, not counting those being handled
+	workers int            // positive whenever ready is not empty
+	blocked list.List      // of *offer[E]; the first has no room
+
+	// Stop's results, fixed once finished is closed.
+	left    Leftovers[E]
+	stopErr error
+}
+
+// An offer is a call of Submit that waits for room.
+type offer[E any] struct {
+	Item[E]
+	answer chan error // buffered; written under mu as the offer leaves blocked
+}
+
+// New returns a Dispatcher that is ready for events.
+func New[E any](cfg Config[E]) (*Dispatcher[E], error) {
+	cfg, err := cfg.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	d := &Dispatcher[E]{
+		cfg:      cfg,
+		stopping: make(chan struct{}),
+		finished: make(chan struct{}),
+		mu:       new(sync.Mutex),
+		lanes:    laneTable[E]{byKey: make(map[string]*lane[E])},
+	}
+	d.handlerCtx, d.cancelHandlers = context.WithCancel(context.Background())
+	return d, nil
+}
+
+// Submit hands over an event, waiting while MaxPending events are pending.
+// Waiting callers are served in order. The event was accepted if and only if
+// the result is nil; otherwise it is ctx's error or ErrStopped.
+//
+// A handler that calls Submit may be waiting for room that only its own return
+// can make, and should pass a context with a deadline.
+func (d *Dispatcher[E]) Submit(ctx context.Context, key string, event E) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	place, err := d.acceptOrQueue(Item[E]{key, event})
+	if place == nil {
+		return err
+	}
+	select {
+	case err := <-place.Value.(*offer[E]).answer:
+		return err
+	case <-ctx.Done():
+		return d.withdraw(place, ctx.Err())
+	}
+}
+
+// acceptOrQueue returns the item's place in blocked, or nil if it need not wait.
+func (d *Dispatcher[E]) acceptOrQueue(item Item[E]) (*list.Element, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if closed(d.stopping) {
+		return nil, ErrStopped
+	}
+	// An event that only replaces another needs no room, but it must not pass
+	// a blocked offer, which may be an older event of the same key.
+	if d.blocked.Len() == 0 && d.accept(item) {
+		return nil, nil
+	}
+	return d.blocked.PushBack(&offer[E]{item, make(chan error, 1)}), nil
+}
+
+// withdraw takes back an offer, unless it has been answered in the meantime.
+func (d *Dispatcher[E]) withdraw(place *list.Element, cause error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	select {
+	case err := <-place.Value.(*offer[E]).answer:
+		return err
+	default:
+		d.blocked.Remove(place)
+		d.acceptBlocked()
+		return cause
+	}
+}
+
+func (d *Dispatcher[E]) acceptBlocked() {
+	for d.blocked.Len() > 0 {
+		place := d.blocked.Front()
+		o := place.Value.(*offer[E])
+		if !d.accept(o.Item) {
+			return
+		}
+		d.blocked.Remove(place)
+		o.answer <- nil
+	}
+}
+
+// accept puts an event in its key's lane and reports whether there was room.
+func (d *Dispatcher[E]) accept(item Item[E]) bool {
+	if d.cfg.Window > 0 {
+		if l := d.lanes.byKey[item.Key]; l != nil && !l.pending.empty() {
+			l.pending.tail.value = item.Event
+			return true
+		}
+	}
+	if d.pending == d.cfg.MaxPending {
+		return false
+	}
+	l := d.lanes.ensure(item.Key)
+	first := l.pending.empty()
+	l.pending.push(item.Event)
+	d.pending++
+	switch {
+	case d.cfg.Window > 0:
+		l.window = time.AfterFunc(d.cfg.Window, func() {
+			d.mu.Lock()
+			defer d.mu.Unlock()
+			d.closeWindow(l)
+		})
+	case first:
+		d.schedule(l)
+	}
+	return true
+}
+
+func (d *Dispatcher[E]) closeWindow(l *lane[E]) {
+	if l.window != nil { // Stop and the timer may both get here.
+		l.window.Stop()
+		l.window = nil
+		d.schedule(l)
+	}
+}
+
+// schedule gives a turn to a lane that has none, if it can use one.
+func (d *Dispatcher[E]) schedule(l *lane[E]) {
+	if !l.runnable() {
+		return
+	}
+	d.ready.push(l)
+	if d.workers < d.cfg.Concurrency {
+		d.workers++
+		go d.work(nil)
+	}
+}
+
+func closed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
