@@ -91,6 +91,7 @@ func (s *Stream) created(f *feed, c create, h Header) {
 		f.cursor = c.head
 	}
 	s.open(f, h)
+	s.conn.progress.reached = min(s.conn.progress.reached, f.cursor)
 	if f.cursor < f.createdAt && s.shares() {
 		s.conn.progress.due = true // only progress shows that a quiet feed has caught up
 	}

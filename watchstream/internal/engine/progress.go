@@ -18,8 +18,8 @@ type progress struct {
 	// is only a lower bound on the number of the request that was last answered.
 	asked, answered uint64
 	queued          bool
-	// last is the revision of the last answer.
-	last int64
+	// reached is a revision that every live feed's cursor has reached, unless due is set.
+	reached int64
 
 	// A round serves the first `round` calls of RequestProgress, and the next does not
 	// begin before it is over. Any answer at or above floor is fresh enough for it.
@@ -57,7 +57,7 @@ func (p *progress) sawAnswer(round uint64, revision int64) {
 	}
 	if p.refresh {
 		p.refresh = false
-		if revision > p.last {
+		if revision > p.reached {
 			p.ask()
 		}
 	}
@@ -153,7 +153,7 @@ func (s *Stream) streamProgress(h Header) {
 		return
 	}
 	fresh := !p.awaitingFloor && h.Revision >= p.floor
-	p.last, p.backoff = h.Revision, 0
+	p.reached, p.backoff = h.Revision, 0
 	p.due = p.inRound && !fresh
 	for f := range s.conn.live.All() {
 		if !p.covers(f, h.Revision) || s.conn.fragments[f.id] != nil {
@@ -180,7 +180,7 @@ func (s *Stream) streamProgress(h Header) {
 func (s *Stream) serveRound(f *feed, h Header) {
 	p := &s.conn.progress
 	for sub := range f.subscribers.All() {
-		switch at := sub.position(); {
+		switch at := max(sub.position(), s.engine.untrustedProgress); {
 		case sub.progressCalls >= p.round:
 		case at > h.Revision: // progress never goes back
 			p.due = p.due || at <= s.conn.head

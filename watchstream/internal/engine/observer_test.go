@@ -1,0 +1,127 @@
+package engine_test
+
+import (
+	"errors"
+	"math"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+)
+
+// observer is a sink that checks everything it is given against the model's store.
+type observer struct {
+	sim  *sim
+	sub  engine.Subscriber
+	spec engine.Spec
+	// revision is what Watch asked for, and calledAt what every member had applied by then.
+	revision, calledAt int64
+	cluster            uint64 // that it opened on
+
+	opened, over, paused bool
+	// has is the revision up to which it has every event. While vague is set, it may
+	// still be given earlier ones, because the server did not say where it began.
+	has   int64
+	vague bool
+	// told is the highest revision in a progress notice.
+	told int64
+	// asked counts RequestProgress calls, and notices those received. owed is set from
+	// a call until the notice that follows it, which must be at askedAt or later.
+	asked, notices int
+	owed           bool
+	askedAt        int64
+}
+
+func (o *observer) check(ok bool, format string, args ...any) {
+	if !ok {
+		o.sim.failf("watch %+v from %d, at %d: "+format, append([]any{o.spec, o.revision, o.has}, args...)...)
+	}
+}
+
+func (o *observer) checkActive() {
+	o.check(o.opened && !o.over && !o.paused, "called with opened=%v over=%v paused=%v", o.opened, o.over, o.paused)
+	o.check(o.cluster == o.sim.store.id || o.sim.dialects[0] == engine.Foreign, "served by another cluster")
+}
+
+func (o *observer) Open(h engine.Header) {
+	o.check(!o.opened && !o.over, "opened twice, or after its end")
+	o.check(o.spec.Key != forbiddenKey, "opened without permission")
+	o.opened, o.cluster = true, o.sim.store.id
+	switch {
+	case o.revision != 0:
+	case h.Revision == 0:
+		o.has, o.vague = o.sim.store.rev, true
+	default:
+		o.check(o.calledAt <= h.Revision && h.Revision <= o.sim.store.rev,
+			"began at %d, outside its call from %d to %d", h.Revision, o.calledAt, o.sim.store.rev)
+		o.has = h.Revision
+	}
+}
+
+func (o *observer) Deliver(b *engine.Batch, from int) bool {
+	o.checkActive()
+	if o.sim.faulty && o.sim.chance(o.sim.pauseRate) {
+		o.paused = true
+		o.sim.reached["pause"]++
+		return false
+	}
+	got := b.Events[from:]
+	if o.vague {
+		o.has, o.vague = min(o.has, got[0].Kv.ModRevision-1), false
+	}
+	last := got[len(got)-1].Kv.ModRevision
+	o.check(b.Header.Revision == last, "the header says %d and the last event %d", b.Header.Revision, last)
+	want := o.sim.store.between(o.spec, o.has, last)
+	o.check(slices.Equal(got, want), "got events %v, want %v", got, want)
+	o.has = last
+	o.sim.reached["event"]++
+	return true
+}
+
+func (o *observer) Progress(h engine.Header) bool {
+	o.checkActive()
+	o.check(h.Revision >= o.told && (h.Revision >= o.has || o.vague), "progress went back to %d", h.Revision)
+	o.told = h.Revision
+	o.notices++
+	if o.sim.honest() {
+		missed := o.sim.store.between(o.spec, o.has, h.Revision)
+		o.check(len(missed) == 0, "progress to %d passed over %v", h.Revision, missed)
+		o.has = h.Revision
+		if !o.spec.ProgressNotify {
+			o.check(o.notices <= o.asked, "got progress that nobody asked for")
+			o.check(h.Revision >= o.askedAt || o.notices < o.asked, "progress to %d was asked for at %d", h.Revision, o.askedAt)
+		}
+		o.sim.reached["progress"]++
+	}
+	o.owed = o.owed && h.Revision < o.askedAt
+	return true
+}
+
+func (o *observer) End(e engine.Ending) {
+	o.check(!o.over, "ended twice")
+	o.over = true
+	st := o.sim.store
+	switch {
+	case e.CompactRevision != 0:
+		o.check(o.vague || o.has+1 < e.CompactRevision, "ended by a compaction at %d that took nothing from it", e.CompactRevision)
+		o.sim.reached["compacted"]++
+	case errors.Is(e.Err, rpctypes.ErrPermissionDenied):
+		o.check(o.spec.Key == forbiddenKey, "got another watch's error")
+	case errors.Is(e.Err, engine.ErrClusterChanged):
+		o.check(o.opened && o.cluster != st.id, "ended for a change of cluster that did not concern it")
+		o.sim.reached["replaced"]++
+	default:
+		o.check(errors.Is(e.Err, errFatal), "ended with %v", e.Err)
+	}
+}
+
+// checkComplete is for a watch that is still open once everything has come to rest.
+// Progress may wait for a refresh if the watch was ahead of its member when it was asked for.
+func (o *observer) checkComplete(refreshed bool) {
+	o.checkActive()
+	missed := o.sim.store.between(o.spec, o.has, math.MaxInt64)
+	o.check(len(missed) == 0, "never got %v", missed)
+	mayWait := !refreshed && (o.revision-1 > o.askedAt || len(o.sim.dialects) > 1)
+	o.check(!o.owed || mayWait || !o.sim.honest() || o.has > o.sim.store.rev, "never got the progress that it asked for")
+}

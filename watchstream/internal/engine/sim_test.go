@@ -1,0 +1,405 @@
+package engine_test
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"testing"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+)
+
+const (
+	schedules     = 5000
+	stepsPerRun   = 600
+	maxRestRounds = 400
+)
+
+var errFatal = errors.New("the stream failed for good")
+
+// TestSimulation drives an engine against the model server through random schedules of
+// opens, cancels, writes, responses and faults. Each schedule follows from its seed alone.
+func TestSimulation(t *testing.T) {
+	first, count := uint64(1), uint64(schedules)
+	if env := os.Getenv("SEED"); env != "" {
+		seed, err := strconv.ParseUint(env, 10, 64)
+		if err != nil {
+			t.Fatalf("SEED: %v", err)
+		}
+		first, count = seed, 1
+	}
+	reached := make(map[string]int)
+	for seed := first; seed < first+count; seed++ {
+		newSim(t, seed, reached).run()
+	}
+	t.Logf("%d schedules reached %v", count, reached)
+	for _, what := range []string{"event", "progress", "compacted", "pause", "barrier", "replaced", "renewal", "storm"} {
+		if count > 1 && reached[what] == 0 {
+			t.Errorf("no schedule reached %q", what)
+		}
+	}
+}
+
+type sim struct {
+	t       testing.TB
+	seed    uint64
+	rng     *rand.Rand
+	reached map[string]int
+
+	// What kind of run this is.
+	dialects               []engine.Dialect // by member
+	createdWithoutRevision bool
+	controlBias, pauseRate int
+	faulty                 bool // cleared to let the run come to rest
+
+	store     *store
+	config    engine.Config
+	engine    *engine.Engine
+	drivers   []*driver
+	observers []*observer
+	idle      bool
+}
+
+func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
+	s := &sim{t: t, seed: seed, rng: rand.New(rand.NewPCG(seed, 0)), reached: reached, faulty: true}
+	s.dialects = pick(s, [][]engine.Dialect{
+		{engine.Etcd},
+		{engine.Etcd},
+		{engine.Etcd, engine.Etcd, engine.Etcd},
+		{engine.Etcd, engine.Etcd, engine.Etcd},
+		{engine.OldEtcd, engine.Etcd},
+		{engine.Foreign},
+	})
+	s.createdWithoutRevision = s.dialects[0] == engine.Foreign && s.chance(50)
+	s.controlBias, s.pauseRate = pick(s, []int{10, 50, 90}), pick(s, []int{0, 5, 30})
+	s.store = &store{id: 1, rev: 1, applied: slices.Repeat([]int64{1}, len(s.dialects))}
+	s.config = engine.Config{Share: s.chance(85), HasPassword: true}
+	s.engine = engine.New(&s.config, s)
+	return s
+}
+
+func pick[T any](s *sim, from []T) T { return from[s.rng.IntN(len(from))] }
+
+func (s *sim) chance(percent int) bool { return s.rng.IntN(100) < percent }
+
+func (s *sim) honest() bool { return s.dialects[0] == engine.Etcd }
+
+func (s *sim) failf(format string, args ...any) {
+	s.t.Fatalf("%s\nreplay with: SEED=%d go test -run TestSimulation ./watchstream/internal/engine",
+		fmt.Sprintf(format, args...), s.seed)
+}
+
+func (s *sim) run() {
+	defer func() {
+		if r := recover(); r != nil {
+			s.t.Logf("replay with SEED=%d", s.seed)
+			panic(r)
+		}
+	}()
+	onStream := func(act func(*driver)) func() {
+		return func() {
+			if len(s.drivers) > 0 {
+				act(pick(s, s.drivers))
+			}
+		}
+	}
+	var steps []func()
+	for _, step := range []struct {
+		weight int
+		act    func()
+	}{
+		{60, s.subscribe}, {25, s.cancel}, {60, s.write}, {40, s.apply}, {15, s.requestProgress}, {20, s.resume},
+		{6, s.compact}, {3, s.expireToken}, {1, s.replaceCluster}, {1, s.storm},
+		{120, onStream(func(d *driver) { d.take() })},
+		{200, onStream(func(d *driver) { d.conn.read() })},
+		{200, onStream(func(d *driver) { d.conn.sync() })},
+		{300, onStream(func(d *driver) { d.conn.send() })},
+		{300, onStream(func(d *driver) { d.receive() })},
+		{30, onStream(func(d *driver) { d.tick() })},
+		{10, onStream(func(d *driver) { d.stream.Refresh() })},
+		{10, onStream(func(d *driver) { d.stream.Ping() })},
+		{5, onStream(func(d *driver) { d.conn.periodicProgress() })},
+		{6, onStream((*driver).reconnect)},
+		{1, onStream((*driver).fail)},
+	} {
+		// Some runs have much of a thing and some none, which reaches more than an even mix.
+		steps = append(steps, slices.Repeat([]func(){step.act}, step.weight*pick(s, []int{1, 1, 1, 3})/pick(s, []int{1, 1, 2}))...)
+	}
+	for range stepsPerRun {
+		pick(s, steps)()
+	}
+	s.finish()
+}
+
+func (s *sim) active() []*observer {
+	s.observers = slices.DeleteFunc(s.observers, func(o *observer) bool { return o.over })
+	return s.observers
+}
+
+func (s *sim) subscribe() {
+	spec := pick(s, []engine.Spec{
+		{Key: "a"}, {Key: "a"}, {Key: "a"}, {Key: "b"}, {Key: "quiet"}, {Key: "quiet"}, {Key: "a", End: "d"},
+		{Key: "a", End: "d", Fragment: true}, {Key: "a", End: "d", FilterPut: true},
+		{Key: "c", ProgressNotify: true}, {Key: forbiddenKey},
+	})
+	rev := s.store.rev
+	s.watch(spec, pick(s, []int64{0, 0, 0, rev, rev + 1, rev + 3, 1 + s.rng.Int64N(rev)}))
+}
+
+func (s *sim) watch(spec engine.Spec, revision int64) *observer {
+	o := &observer{sim: s, spec: spec, revision: revision, has: revision - 1, calledAt: slices.Min(s.store.applied)}
+	s.observers, s.idle = append(s.observers, o), false
+	s.engine.Subscribe(&o.sub, o, spec, revision)
+	return o
+}
+
+func (s *sim) drop(o *observer) {
+	o.over = true
+	s.engine.Cancel(&o.sub)
+}
+
+func (s *sim) cancel() {
+	if active := s.active(); len(active) > 0 {
+		s.drop(pick(s, active))
+	}
+}
+
+// storm opens more watches than the cancel window holds, and cancels them together.
+func (s *sim) storm() {
+	if !s.chance(5) || len(s.drivers) == 0 {
+		return
+	}
+	s.reached["storm"]++
+	var doomed []*observer
+	for i := range 400 {
+		doomed = append(doomed, s.watch(engine.Spec{Key: "storm" + strconv.Itoa(i)}, 0))
+	}
+	for range 1000 {
+		for _, d := range slices.Clone(s.drivers) {
+			_, _, _, _ = d.take(), d.conn.read(), d.conn.send(), d.receive()
+		}
+	}
+	for _, o := range doomed {
+		s.drop(o)
+	}
+}
+
+func (s *sim) write() {
+	st := s.store
+	st.rev++
+	for _, i := range s.rng.Perm(4)[:1+s.rng.IntN(3)] {
+		st.events = append(st.events, &mvccpb.Event{
+			Type: pick(s, []mvccpb.Event_EventType{mvccpb.PUT, mvccpb.PUT, mvccpb.DELETE}),
+			Kv:   &mvccpb.KeyValue{Key: []byte{"abcx"[i]}, ModRevision: st.rev},
+		})
+	}
+	s.apply()
+}
+
+// apply brings one member up to date.
+func (s *sim) apply() { s.store.applied[s.rng.IntN(len(s.dialects))] = s.store.rev }
+
+func (s *sim) compact() {
+	s.store.compacted += s.rng.Int64N(s.store.rev - s.store.compacted + 1)
+}
+
+func (s *sim) expireToken() { s.store.token++ }
+
+// replaceCluster gives the cluster another id. The history stays, so that a cursor
+// cannot tell: only the id does.
+func (s *sim) replaceCluster() {
+	if s.dialects[0] != engine.Foreign && s.chance(30) {
+		s.store.id++
+		for _, d := range slices.Clone(s.drivers) {
+			d.reconnect()
+		}
+	}
+}
+
+func (s *sim) requestProgress() {
+	for _, o := range s.active() {
+		o.asked++
+		o.owed, o.askedAt = true, slices.Min(s.store.applied)
+	}
+	s.engine.RequestProgress()
+}
+
+func (s *sim) resume() {
+	for _, o := range s.active() {
+		if o.paused && (!s.faulty || s.chance(50)) {
+			o.paused = false
+			if !s.engine.Resume(&o.sub) {
+				s.failf("a watch that refused a batch was not paused")
+			}
+		}
+	}
+}
+
+// rest runs everything that can move until nothing does.
+func (s *sim) rest() {
+	for range maxRestRounds {
+		moved := false
+		for _, d := range slices.Clone(s.drivers) {
+			for d.take() || d.conn.read() || d.conn.sync() || d.conn.send() || d.receive() {
+				moved = true
+			}
+			moved = d.tick() || moved
+		}
+		if !moved {
+			return
+		}
+	}
+	s.failf("the engine never came to rest")
+}
+
+// finish ends the faults, and checks that nothing was lost and nothing is left.
+func (s *sim) finish() {
+	s.faulty = false
+	for i := range s.store.applied {
+		s.store.applied[i] = s.store.rev
+	}
+	s.resume()
+	s.rest()
+	for _, o := range s.active() {
+		o.checkComplete(false)
+	}
+	for _, d := range slices.Clone(s.drivers) {
+		d.stream.Refresh()
+	}
+	s.rest()
+	for _, o := range s.active() {
+		o.checkComplete(true)
+	}
+	s.checkServerWatches()
+
+	// Cursors are fresh now, so losing all history must cost no watch anything.
+	if before := len(s.active()); s.honest() {
+		s.store.compacted = s.store.rev
+		for _, d := range slices.Clone(s.drivers) {
+			d.reconnect()
+		}
+		s.rest()
+		if after := len(s.active()); after != before {
+			s.failf("%d idle watches did not survive a compaction and a reconnect", before-after)
+		}
+		s.checkServerWatches()
+	}
+
+	for _, o := range slices.Clone(s.active()) {
+		s.drop(o)
+	}
+	c := s.config.Counters
+	if c.Watches != 0 || c.Paused != 0 || c.Feeds != 0 || c.Streams != 0 || c.Depth != 0 || len(s.drivers) != 0 {
+		s.failf("left over with no watch: %d streams, and %+v", len(s.drivers), c)
+	}
+	if !s.idle && c.Peak > 0 {
+		s.failf("the host was not told that the engine is idle")
+	}
+}
+
+// checkServerWatches checks that the server holds the feeds and no more, and no twins.
+func (s *sim) checkServerWatches() {
+	total := 0
+	for _, d := range s.drivers {
+		total += len(d.conn.watches)
+		var specs []engine.Spec
+		for _, w := range d.conn.watches {
+			if !w.spec.Fragment && slices.Contains(specs, w.spec) && s.config.Share && s.honest() {
+				s.failf("twins of %+v never merged", w.spec)
+			}
+			specs = append(specs, w.spec)
+		}
+	}
+	if feeds := s.config.Counters.Feeds; total != feeds {
+		s.failf("the server has %d watches for %d feeds", total, feeds)
+	}
+}
+
+func (s *sim) Idle() { s.idle = true }
+
+func (s *sim) Start(stream *engine.Stream) engine.Driver {
+	d := &driver{sim: s, stream: stream}
+	d.connect()
+	s.drivers = append(s.drivers, d)
+	if stream.Attempt() > 0 {
+		s.reached["renewal"]++
+	}
+	return d
+}
+
+// driver does what the real one does, and like it takes requests only when woken.
+type driver struct {
+	sim                     *sim
+	stream                  *engine.Stream
+	conn                    *conn
+	awake, ticking, stopped bool
+}
+
+func (d *driver) Wake()        { d.awake = true }
+func (d *driver) Established() {}
+
+func (d *driver) Stop() {
+	d.stopped = true
+	d.sim.drivers = slices.DeleteFunc(d.sim.drivers, func(other *driver) bool { return other == d })
+}
+
+func (d *driver) connect() {
+	member := d.sim.rng.IntN(len(d.sim.dialects))
+	d.awake, d.ticking = true, false
+	d.conn = &conn{
+		sim: d.sim, member: member, dialect: d.sim.dialects[member], token: d.sim.store.token,
+		announced: map[int64]bool{}, early: map[int64][]*pb.WatchResponse{}, usedIDs: map[int64]bool{},
+	}
+}
+
+func (d *driver) reconnect() {
+	d.stream.Disconnect()
+	d.connect()
+}
+
+func (d *driver) fail() {
+	for d.stream.Fail(errFatal, 2) {
+		d.sim.cancel()
+	}
+}
+
+func (d *driver) take() bool {
+	if !d.awake {
+		return false
+	}
+	requests := d.stream.Take(nil)
+	for _, r := range requests {
+		d.conn.accept(r.Proto())
+	}
+	d.awake, d.ticking = len(requests) > 0, d.stream.NeedsTick() || d.ticking
+	return true
+}
+
+func (d *driver) tick() bool {
+	if !d.ticking || d.stopped {
+		return false
+	}
+	d.stream.Tick()
+	d.awake, d.ticking = true, false
+	return true
+}
+
+func (d *driver) receive() bool {
+	c := d.conn
+	if len(c.responses) == 0 {
+		return false
+	}
+	r := c.responses[0]
+	c.responses = c.responses[1:]
+	if r.Created {
+		c.unanswered--
+	}
+	d.stream.Receive(r)
+	return true
+}
