@@ -34,7 +34,7 @@ func (c *Cluster) AddUser(ctx context.Context, name, password, prefix string) er
 		return failed(action, errors.New("a user needs a name and a password"))
 	}
 	keys := clientv3.OpGet(prefix, clientv3.WithPrefix())
-	perm := &authpb.Permission{PermType: authpb.Permission_Type(clientv3.PermReadWrite), Key: keys.KeyBytes(), RangeEnd: keys.RangeBytes()}
+	perm := &authpb.Permission{PermType: clientv3.PermReadWrite, Key: keys.KeyBytes(), RangeEnd: keys.RangeBytes()}
 
 	var known bool
 	err := c.onLeader(ctx, func(ctx context.Context, s *etcdserver.EtcdServer) error {

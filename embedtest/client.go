@@ -1,9 +1,11 @@
 package embedtest
 
 import (
+	"context"
 	"errors"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3client"
 	"google.golang.org/grpc"
@@ -41,6 +43,19 @@ func reconnectQuickly(cfg *clientv3.Config) {
 // reads. It reconnects quickly after a restart. It spreads requests over all
 // voting members, so with one partitioned or lagging, write [Via] another.
 func (c *Cluster) Client() *clientv3.Client { return c.client }
+
+// logInAgain gives the shared client a token of the newly founded cluster. A
+// simple token names a log index, and a server makes a request wait until its
+// log gets there, which a shorter log may never do. Opening any stream logs in.
+func (c *Cluster) logInAgain(ctx context.Context) error {
+	if c.client == nil || !c.opts.auth {
+		return nil
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	_, err := pb.NewWatchClient(c.client.ActiveConnection()).Watch(ctx, grpc.WaitForReady(true))
+	return err
+}
 
 // NewClient returns a stock TCP client, by default of all voting members, with
 // the certificate and root's password where the cluster needs them. It closes
@@ -86,7 +101,8 @@ func (c *Cluster) clientConfig() clientv3.Config {
 
 // InProcessClient returns a new stock client that calls member 0 directly, as
 // v3client.New does. It closes when that member stops, and is born closed if
-// the member is down.
+// the member is down. etcd does not guard a stopped server against direct
+// calls, so make none after that.
 //
 // Such a client cannot log in. With authentication on, give its calls a context
 // from Member(0).Server().AuthStore().WithRoot.

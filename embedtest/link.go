@@ -201,8 +201,9 @@ func (l *Link) serve(ctx context.Context, r *relay) {
 		return
 	}
 	server := conn.(*net.TCPConn)
-	defer r.cancel()
-	context.AfterFunc(ctx, func() { _ = server.Close() })
+	hangUp := func() { _ = server.Close() }
+	defer hangUp()
+	defer context.AfterFunc(ctx, hangUp)()
 
 	var copying sync.WaitGroup
 	copying.Go(func() { fill(ctx, up, r.client) })

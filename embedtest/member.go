@@ -59,7 +59,7 @@ func (m *Member) Stop() {
 //
 // etcd takes no clients until it has joined a quorum. Restart waits for that,
 // unless the member is partitioned or too few others run: then it returns at
-// once and the member starts serving when it can.
+// once and the member starts serving when it can. A lag prolongs the wait.
 func (m *Member) Restart(ctx context.Context) error {
 	c := m.cluster
 	err := c.change(ctx, func() error {

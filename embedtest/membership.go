@@ -65,7 +65,10 @@ func (c *Cluster) boot(ctx context.Context, from *Snapshot) error {
 	if err != nil {
 		return err
 	}
-	return c.awaitServing(ctx)
+	if err := c.awaitServing(ctx); err != nil {
+		return err
+	}
+	return c.logInAgain(ctx)
 }
 
 func (c *Cluster) found(ctx context.Context, from *Snapshot) error {

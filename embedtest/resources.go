@@ -40,13 +40,16 @@ func (rs *resources) add(r resource) error {
 	return nil
 }
 
-// close closes all of them at once, and names those that it gave up on.
 func (rs *resources) close() error {
 	rs.mu.Lock()
 	open := rs.open
 	rs.open, rs.closed = nil, true
 	rs.mu.Unlock()
+	return closeAll(open...)
+}
 
+// closeAll closes resources side by side, and names those that it gave up on.
+func closeAll(open ...resource) error {
 	done := make([]chan struct{}, len(open))
 	for i, r := range open {
 		done[i] = make(chan struct{})

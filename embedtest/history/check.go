@@ -180,10 +180,14 @@ func (w *Watch) loseThrough(rev int64, how string) {
 }
 
 func (w *Watch) lose(c change, how string) {
+	id := eventID{c.key, c.rev}
+	if _, reported := w.missed[id]; reported {
+		return
+	}
 	if w.missed == nil {
 		w.missed = map[eventID]struct{}{}
 	}
-	w.missed[eventID{c.key, c.rev}] = struct{}{}
+	w.missed[id] = struct{}{}
 	w.violate(Lost, c, how)
 }
 
