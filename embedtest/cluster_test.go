@@ -97,6 +97,9 @@ func TestWatchersFollowsOpeningAndCancelling(t *testing.T) {
 
 	cancel()
 	require.NoError(t, c.WaitWatchers(within(t, patience), 0))
+
+	require.NoError(t, second(c.NewProxy()))
+	require.NoError(t, c.WaitWatchers(within(t, patience), 2), "a proxy's own watches")
 }
 
 func TestBadOptionsNameTheirCause(t *testing.T) {

@@ -48,13 +48,21 @@ func TestRestartKeepsAddressDataAndWatches(t *testing.T) {
 	require.Len(t, get(t, c.InProcessClient(), "after").Kvs, 1)
 }
 
-func TestAStoppedMemberRefusesConnections(t *testing.T) {
+func TestAStoppedMemberRefusesConnectionsAndKeepsItsPort(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
 	c.Member(0).Stop()
 	c.Member(0).Stop()
 	_, err := net.Dial("tcp", c.Member(0).Endpoint())
 	require.ErrorContains(t, err, "refused")
+
+	// Enough draws to hit a free port of the ephemeral range.
+	for range 30_000 {
+		l, err := net.Listen("tcp", "127.0.0.1:0")
+		require.NoError(t, err)
+		require.NoError(t, l.Close())
+		require.NotEqual(t, c.Member(0).Endpoint(), l.Addr().String())
+	}
 }
 
 func TestStoppingTheLeaderHandsOver(t *testing.T) {
@@ -127,7 +135,7 @@ func TestALaggingMemberStaysBehindAndKeepsItsLeader(t *testing.T) {
 
 	rev := put(t, clientOf(t, c, leader), "k")
 	require.Never(t, func() bool { return revisionOf(m) == rev || m.Server().Leader() == 0 },
-		rafthttp.ConnReadTimeout+2*time.Second, 10*time.Millisecond)
+		3*time.Second, 10*time.Millisecond)
 
 	m.Lag(0)
 	eventually(t, "the member catches up", func() bool { return revisionOf(m) == rev })
@@ -135,7 +143,7 @@ func TestALaggingMemberStaysBehindAndKeepsItsLeader(t *testing.T) {
 
 func TestALaggingMemberGetsEachWriteLate(t *testing.T) {
 	t.Parallel()
-	const lag = 300 * time.Millisecond
+	lag := rafthttp.ConnReadTimeout + time.Second // after which a silent peer stream is given up
 	c := embedtest.Start(t, embedtest.WithMembers(3))
 	m := followerOf(t, c)
 	ch := clientOf(t, c, m).Watch(t.Context(), "k")
