@@ -32,8 +32,8 @@ type subscriber struct {
 	// behind means that the next update is a difference from seen. Until it is
 	// taken, the backlog stays empty.
 	behind bool
-	// resync is due after the first beforeResync updates of the backlog, so it
-	// never repeats a key whose deletion was already known when it fell due.
+	// resync is due after the next beforeResync updates, or a difference in their
+	// place, so it never repeats a key that was known to be deleted when it fell due.
 	resync       bool
 	beforeResync int
 }
@@ -49,7 +49,7 @@ func (s *subscriber) enqueue(u Update, size, limit int) {
 	switch {
 	case s.behind:
 	case s.bytes >= limit:
-		s.backlog, s.bytes, s.beforeResync, s.behind = nil, 0, 0, true
+		s.backlog, s.bytes, s.behind = nil, 0, true
 	default:
 		s.backlog = append(s.backlog, queued{u, size})
 		s.bytes += size
@@ -82,12 +82,12 @@ func (s *store) take(sub *subscriber) (Update, step) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case sub.behind:
-		sub.behind = false
-		return Update{Snapshot: s.applied, Diff: true}, catchUp
 	case sub.resync && sub.beforeResync == 0:
 		sub.resync = false
 		return Update{}, resyncDue
+	case sub.behind:
+		sub.behind, sub.beforeResync = false, 0
+		return Update{Snapshot: s.applied, Diff: true}, catchUp
 	case len(sub.backlog) > 0:
 		return sub.dequeue(), queuedUpdate
 	}
@@ -98,6 +98,9 @@ func (s *store) requestResync(sub *subscriber) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	sub.resync, sub.beforeResync = true, len(sub.backlog)
+	if sub.behind {
+		sub.beforeResync = 1
+	}
 	sub.wake.ring()
 }
 

@@ -79,7 +79,11 @@ func sharedFixture(tb testing.TB) *fixture {
 }
 
 func (f *fixture) client(kind watcherKind, opts ...embedtest.ClientOption) *clientv3.Client {
-	cli := dial(f, f.cluster, kind, opts...)
+	return f.confine(dial(f, f.cluster, kind, opts...))
+}
+
+// confine puts cli in the fixture's namespace.
+func (f *fixture) confine(cli *clientv3.Client) *clientv3.Client {
 	if f.namespace != "" {
 		cli.KV = namespace.NewKV(cli.KV, f.namespace)
 		cli.Watcher = namespace.NewWatcher(cli.Watcher, f.namespace)

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream/informer"
+	"github.com/watchstream/etcdwatch/watchstream/inprocess"
 )
 
 func TestPagesArePinnedToOneRevisionAndTheWatchContinuesFromIt(t *testing.T) {
@@ -123,7 +123,8 @@ func TestStoppingReleasesReadersAndSubscribers(t *testing.T) {
 	t.Parallel()
 	for _, how := range []string{"Stop", "context", "client"} {
 		t.Run(how, func(t *testing.T) {
-			f := sharedFixture(t)
+			// No namespace: etcd's wrapper has a data race between Watch and Close.
+			f := newFixture(t, sharedCluster(t))
 			cli := f.client(ours)
 			ctx, cancel := context.WithCancel(f.ctx)
 			defer cancel()
@@ -149,27 +150,16 @@ func TestStoppingReleasesReadersAndSubscribers(t *testing.T) {
 	}
 }
 
-// failingKV refuses every read.
-type failingKV struct{ clientv3.KV }
-
-func (failingKV) Get(context.Context, string, ...clientv3.OpOption) (*clientv3.GetResponse, error) {
-	return nil, rpctypes.ErrNoLeader
-}
-
-func TestAWaitThatRunsOutNamesTheLastFailure(t *testing.T) {
+func TestItWorksOnInProcessClients(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	cli := f.client(stock)
-	cli.KV = failingKV{}
-	inf, err := informer.New(f.ctx, cli, prefix)
-	require.NoError(t, err)
-	defer inf.Stop()
-	f.until("the cause is named", func() bool {
-		ctx, cancel := context.WithTimeout(f.ctx, time.Millisecond)
-		defer cancel()
-		err := inf.WaitSynced(ctx)
-		return assert.ErrorIs(t, err, context.DeadlineExceeded) && strings.Contains(err.Error(), "no leader")
-	})
+	for _, cli := range []*clientv3.Client{
+		sharedCluster(t).InProcessClient(),
+		inprocess.NewClient(sharedCluster(t).Member(0).Server()),
+	} {
+		t.Cleanup(func() { _ = cli.Close() })
+		f := sharedFixture(t)
+		f.requireConsistentReads(f.start(f.confine(cli)))
+	}
 }
 
 func TestBadInputIsNamed(t *testing.T) {

@@ -108,13 +108,14 @@ func TestEndingTheContextStopsWithoutReportingSourcesAsEnded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for range 100 {
 			ctx, cancel := context.WithCancel(t.Context())
-			m, err := merge.New(ctx, merge.Source{Name: "a", Open: func(context.Context) clientv3.WatchChan {
-				watch := make(chan clientv3.WatchResponse)
-				cancel()
-				close(watch)
-				return watch
-			}})
+			s := newScript(1)
+			m, err := merge.New(ctx, s.named("a"))
 			require.NoError(t, err)
+			synctest.Wait()
+			<-m.Items()
+			// The sender wakes to find both its context ended and its watch closed.
+			cancel()
+			close(s.responses)
 			_, ok := <-m.Items()
 			require.False(t, ok)
 		}
