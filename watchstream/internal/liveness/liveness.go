@@ -100,14 +100,14 @@ func (d *Detector) Target() int64 { return d.target }
 // ReadAnswered records a linearizable read that the cluster answered, with its
 // revision, or with 0 if it refused the user.
 func (d *Detector) ReadAnswered(revision int64) {
-	d.latest = max(d.latest, revision)
-	d.leaderless, d.lostReads = false, 0
+	d.latest, d.lostReads = max(d.latest, revision), 0
 }
 
 // ReadLost records a read that no member answered.
 func (d *Detector) ReadLost() { d.lostReads++ }
 
-// NoLeader records that the stream's own member said that it has no leader.
+// NoLeader records that the stream's own member said that it has no leader. Reads
+// that other members answer do not undo that: only Acquit does.
 func (d *Detector) NoLeader() { d.leaderless = true }
 
 // Acquit records that the member was examined and found healthy.

@@ -1,0 +1,120 @@
+package contract
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+func TestAStaleTokenFailsNoNewWatchAndDisturbsNoOldOne(t *testing.T) {
+	t.Parallel()
+	expire := func(*testing.T, *embedtest.Cluster) { time.Sleep(4 * time.Second) }
+	for name, tc := range map[string]struct {
+		tokens embedtest.Option
+		opts   []watchstream.Option
+		spoil  func(*testing.T, *embedtest.Cluster)
+		// The Watcher's checks use the token, which may keep a simple one alive.
+		mayStayAlive bool
+	}{
+		"simple":            {tokens: embedtest.WithSimpleTokens(2 * time.Second), spoil: expire, mayStayAlive: true},
+		"simple, no checks": {tokens: embedtest.WithSimpleTokens(2 * time.Second), spoil: expire, opts: []watchstream.Option{watchstream.WithStallTimeout(0)}},
+		"expired JWT":       {tokens: embedtest.WithJWT(2 * time.Second), spoil: expire},
+		"outdated JWT": {tokens: embedtest.WithJWT(time.Hour), spoil: func(t *testing.T, c *embedtest.Cluster) {
+			require.NoError(t, c.AddUser(bounded(t), "another", "password", "/another/"))
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := embedtest.Start(t, tc.tokens)
+			_, w := connect(t, c, nil, tc.opts...)
+			oldCtx, cancelOld := context.WithCancel(t.Context())
+			old := w.Watch(oldCtx, "/k")
+			tc.spoil(t, c)
+			// Were the old watch moved to a new stream, this would end it.
+			put(t, c.Client(), "/other", "")
+			put(t, c.Client(), "/other", "")
+			compact(t, c)
+
+			twin, other := w.Watch(t.Context(), "/k"), w.Watch(t.Context(), "/", clientv3.WithPrefix())
+			rev := put(t, c.Client(), "/k", "")
+			require.NoError(t, w.RequestProgress(t.Context()))
+			for _, ch := range []clientv3.WatchChan{old, twin, other} {
+				expect(t, ch, rev)
+				resp := next(t, ch)
+				require.True(t, resp.IsProgressNotify())
+			}
+			requireNoAlarm(t, w)
+			if !tc.mayStayAlive {
+				require.Equal(t, 2, w.Stats().Streams)
+			}
+			cancelOld()
+			eventually(t, "the old stream to end", func() bool { return w.Stats().Streams == 1 })
+		})
+	}
+}
+
+func TestAFixedTokenThatIsInvalidIsReported(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithJWT(time.Hour))
+	var tr traffic
+	_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("", ""), tr.option})
+	ctx := metadata.AppendToOutgoingContext(t.Context(), rpctypes.TokenFieldNameGRPC, "invalid")
+	requireSame(t, rpctypes.ErrInvalidAuthToken, ending(t, w.Watch(ctx, "/k")))
+	require.LessOrEqual(t, tr.streams.Load(), int64(4))
+}
+
+func TestPermissionDeniedIsReportedAtOnce(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithAuth())
+	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))
+	var tr traffic
+	_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("user", "password"), tr.option})
+	mine := w.Watch(t.Context(), "/mine/k")
+	requireSame(t, rpctypes.ErrPermissionDenied, ending(t, w.Watch(t.Context(), "/theirs")))
+	expect(t, mine, put(t, c.Client(), "/mine/k", ""))
+	require.Equal(t, int64(1), tr.streams.Load())
+}
+
+func TestAJoinersPermissionIsChecked(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithAuth())
+	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))
+	_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("user", "password")})
+	first := w.Watch(t.Context(), "/mine/k")
+
+	user, err := c.Client().UserGet(bounded(t), "user")
+	require.NoError(t, err)
+	_, err = c.Client().UserRevokeRole(bounded(t), "user", user.Roles[0])
+	require.NoError(t, err)
+	requireSame(t, rpctypes.ErrPermissionDenied, ending(t, w.Watch(t.Context(), "/mine/k")))
+	expect(t, first, put(t, c.Client(), "/mine/k", "")) // as with the stock client
+}
+
+func TestAWrongPasswordIsReportedAtOnceAndNeverLogged(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithAuth())
+	require.NoError(t, c.AddUser(bounded(t), "user", "secret", "/mine/"))
+	var tr traffic
+	core, logs := observer.New(zap.DebugLevel)
+	_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("user", "secret"), tr.option}, watchstream.WithLogger(zap.New(core)))
+	old := w.Watch(t.Context(), "/mine/k")
+	_, err := c.Client().UserChangePassword(bounded(t), "user", "changed")
+	require.NoError(t, err)
+
+	before := tr.calls.Load()
+	requireSame(t, rpctypes.ErrAuthFailed, ending(t, w.Watch(t.Context(), "/mine/k")))
+	require.LessOrEqual(t, tr.calls.Load()-before, int64(3), "one login, and perhaps a periodic check with its own")
+	expect(t, old, put(t, c.Client(), "/mine/k", "secret"))
+	require.NotContains(t, fmt.Sprint(logs.All()), "secret")
+}

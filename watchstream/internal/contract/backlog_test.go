@@ -1,0 +1,153 @@
+package contract
+
+import (
+	"os"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+)
+
+// fill writes key n times, and returns the revisions.
+func fill(t *testing.T, kv clientv3.KV, key string, n, size int) (revisions []int64) {
+	t.Helper()
+	value := strings.Repeat("v", size)
+	for range n {
+		revisions = append(revisions, put(t, kv, key, value))
+	}
+	return revisions
+}
+
+func awaitPaused(t *testing.T, w *watchstream.Watcher, n int) {
+	t.Helper()
+	eventually(t, "a pause", func() bool { return w.Stats().PausedWatches == n })
+}
+
+func TestASlowConsumerIsPausedAndLosesNothing(t *testing.T) {
+	t.Parallel()
+	const budget = 4 * mib
+	c := embedtest.Start(t)
+	var states changes
+	_, w := connect(t, c, []embedtest.ClientOption{func(cfg *clientv3.Config) {
+		cfg.MaxCallRecvMsgSize = 16 * mib // less than piles up during the pause
+	}}, watchstream.WithBacklogBudget(budget), states.option())
+	slow, twin, other := w.Watch(t.Context(), "/k"), w.Watch(t.Context(), "/k"), w.Watch(t.Context(), "/other")
+
+	var revisions []int64
+	for range 100 {
+		rev := fill(t, c.Client(), "/k", 1, 256*kib)
+		expect(t, twin, rev...)
+		revisions = append(revisions, rev...)
+	}
+	states.await(t, "connected paused")
+	require.Equal(t, "/k", states.all()[1].Key)
+	expect(t, other, fill(t, c.Client(), "/other", 20, 10)...) // a burst, while the budget is spent
+	require.Equal(t, uint64(1), w.Stats().Pauses)
+
+	expect(t, slow, revisions...)
+	last := put(t, c.Client(), "/k", "")
+	expect(t, slow, last)
+	expect(t, twin, last)
+	eventually(t, "the twins to merge again", func() bool {
+		stats := w.Stats()
+		return stats.Feeds == 2 && stats.BacklogBytes == 0
+	})
+	require.GreaterOrEqual(t, w.Stats().BacklogPeakBytes, int64(budget))
+	require.Less(t, w.Stats().BacklogPeakBytes, int64(budget+3*mib))
+	require.Equal(t, watchstream.Resumed, states.all()[2].State)
+}
+
+func TestARevisionLargerThanTheBudgetGetsThrough(t *testing.T) {
+	eachTarget(t, []string{"ours"}, nil, func(x *target) {
+		if x.link == nil {
+			x.Skip("an option is needed, and the connection is in this process")
+		}
+		w := install(x.T, x.cli, watchstream.WithBacklogBudget(1))
+		ch := w.Watch(x.Context(), "/k")
+		revisions := fill(x.T, x.store, "/k", 2, 100*kib)
+		for w.Stats().PausedWatches == 0 && len(revisions) < 100 { // kine sends several at once
+			revisions = append(revisions, x.put("/k", ""))
+		}
+		awaitPaused(x.T, w, 1)
+		expect(x.T, ch, revisions...)
+	})
+}
+
+func TestAPausedWatchWhoseHistoryIsGoneGetsItsBacklogAndThenTheError(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(mib))
+	slow := w.Watch(t.Context(), "/k")
+	revisions := fill(t, c.Client(), "/k", 20, 256*kib)
+	awaitPaused(t, w, 1)
+	twin := w.Watch(t.Context(), "/k")
+	compact(t, c)
+
+	expect(t, slow, revisions[:5]...) // one in the channel, and four that fill the budget
+	requireSame(t, rpctypes.ErrCompacted, ending(t, slow))
+	expect(t, twin, put(t, c.Client(), "/k", ""))
+}
+
+func TestTwinsCountTheirSharedBytesOnce(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(4*mib))
+	twins := make([]clientv3.WatchChan, 100)
+	inParallel(len(twins), func(i int) { twins[i] = w.Watch(t.Context(), "/k") })
+	revisions := fill(t, c.Client(), "/k", 4, 512*kib)
+	for _, ch := range twins {
+		expect(t, ch, revisions...)
+	}
+	require.Zero(t, w.Stats().Pauses)
+}
+
+func TestALiftedBudgetPausesNothing(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(0))
+	ch := w.Watch(t.Context(), "/k")
+	revisions := fill(t, c.Client(), "/k", 10, 100*kib)
+	eventually(t, "the backlog", func() bool { return w.Stats().BacklogBytes > 900*kib })
+	compact(t, c)
+	expect(t, ch, revisions...)
+}
+
+func liveHeap() int64 {
+	runtime.GC()
+	runtime.GC() // the first only moves pooled buffers to the victim cache
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc)
+}
+
+func TestSoakASlowConsumerOf750MiB(t *testing.T) {
+	if os.Getenv("SOAK") == "" {
+		t.Skip("it writes 750 MiB: see make soak")
+	}
+	c := embedtest.Start(t)
+	_, w := connect(t, c, nil)
+	ch := w.Watch(t.Context(), "/k")
+	revisions := fill(t, c.Client(), "/k", 750, mib)
+	awaitPaused(t, w, 1)
+	holding := liveHeap()
+	for len(revisions) > 0 {
+		for _, ev := range next(t, ch).Events {
+			require.Equal(t, revisions[0], ev.Kv.ModRevision)
+			revisions = revisions[1:]
+		}
+	}
+	// The server is in this process too, so what was held is what reading gave back.
+	t.Logf("held %d MiB of heap; the backlog peaked at %d MiB", (holding-liveHeap())/mib, w.Stats().BacklogPeakBytes/mib)
+	require.InEpsilon(t, 256*mib, w.Stats().BacklogPeakBytes, 0.05)
+}

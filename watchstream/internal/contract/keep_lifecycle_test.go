@@ -1,0 +1,162 @@
+package contract
+
+import (
+	"context"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/goleak"
+)
+
+const noLink = "there is no connection to break"
+
+func TestKeepWatchBlocksUntilTheServerHasItOrTheContextEnds(t *testing.T) {
+	keep(t, except{"inprocess": noLink}, func(x *target) {
+		x.watch("/open")
+		x.link.Blackhole()
+		ctx, cancel := context.WithCancel(x.Context())
+		abandoned, kept := opening(ctx, x.cli, "/abandoned"), opening(x.Context(), x.cli, "/kept")
+		x.put("/kept", "some round trips later")
+		require.Empty(x, abandoned)
+		require.Empty(x, kept)
+
+		cancel()
+		ch, _ := await(x.T, abandoned)
+		expectClosed(x.T, ch)
+		x.link.Heal()
+		ch, _ = await(x.T, kept)
+		expect(x.T, ch, x.put("/kept", ""))
+	})
+}
+
+func TestKeepAnEndedContextGivesAClosedChannel(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		ctx, cancel := context.WithCancel(x.Context())
+		cancel()
+		expectClosed(x.T, x.cli.Watch(ctx, "/k"))
+	})
+}
+
+func TestKeepCompactionError(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		old := x.put("/k", "")
+		x.put("/k", "")
+		at := x.put("/k", "")
+		x.put("/k", "")
+		x.compact(at)
+		ch := x.watch("/k", clientv3.WithRev(old))
+		resp := next(x.T, ch)
+		requireSame(x.T, rpctypes.ErrCompacted, resp.Err())
+		require.IsType(x, rpctypes.EtcdError{}, resp.Err())
+		require.True(x, resp.Canceled)
+		require.Equal(x, at, resp.CompactRevision)
+		require.NotNil(x, resp.Header)
+		expectClosed(x.T, ch)
+	})
+}
+
+func TestKeepARefusedWatchEndsWithAnError(t *testing.T) {
+	keep(t, except{
+		"kine":        "kine accepts an empty range",
+		"stock/proxy": "the stock client panics on the proxy's refusal, which has no header",
+	}, func(x *target) {
+		require.Error(x, ending(x.T, x.watch("/b", clientv3.WithRange("/a"))))
+	})
+}
+
+func TestKeepABrokenConnectionIsRetried(t *testing.T) {
+	keep(t, except{"inprocess": noLink}, func(x *target) {
+		ch := x.watch("/k")
+		for range 3 {
+			expect(x.T, ch, x.put("/k", ""))
+			x.link.Drop()
+			expect(x.T, ch, x.put("/k", ""), x.put("/k", ""))
+		}
+	})
+}
+
+func TestKeepCancellingClosesTheChannelAndFreesTheServer(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		survivor := x.watch("/survivor")
+		ctx, cancel := context.WithCancel(x.Context())
+		ch := x.cli.Watch(ctx, "/k")
+		x.awaitWatchers(2)
+		cancel()
+		expectClosed(x.T, ch)
+		x.awaitWatchers(1)
+		expect(x.T, survivor, x.put("/survivor", ""))
+	})
+}
+
+func TestKeepEveryWatchOwnsItsResponses(t *testing.T) {
+	keep(t, except{"stock/inprocess": "the stock client gives all in-process watches one KeyValue"}, func(x *target) {
+		x.put("/k", "old")
+		vandal, victim := x.watch("/k", clientv3.WithPrevKV()), x.watch("/k", clientv3.WithPrevKV())
+		rev := x.put("/k", "new")
+		kept, defaced := next(x.T, victim), next(x.T, vandal)
+		deface(&defaced)
+		expect(x.T, victim, x.put("/k", "so that anything pooled is used again"))
+
+		ev := kept.Events[0]
+		require.Equal(x, rev, kept.Header.Revision)
+		require.Equal(x, fmt.Sprint("PUT /k old new ", rev),
+			fmt.Sprintf("%v %s %s %s %d", ev.Type, ev.Kv.Key, ev.PrevKv.Value, ev.Kv.Value, ev.Kv.ModRevision))
+	})
+}
+
+func TestKeepAnUnreadWatchDelaysNoOther(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		unread, read := x.watch("/k"), x.watch("/k")
+		var revisions []int64
+		for range 100 {
+			rev := x.put("/k", "")
+			expect(x.T, read, rev)
+			revisions = append(revisions, rev)
+		}
+		expect(x.T, unread, revisions...)
+	})
+}
+
+func TestKeepCloseEndsEverythingButTheConnection(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		unread, read := x.watch("/k"), x.watch("/k")
+		expect(x.T, read, x.put("/k", ""), x.put("/k", ""), x.put("/k", ""))
+		require.NoError(x, x.cli.Watcher.Close())
+		require.NoError(x, x.cli.Watcher.Close())
+
+		expectClosed(x.T, read)
+		for open := true; open; {
+			_, open = await(x.T, unread)
+		}
+		expectClosed(x.T, x.watch("/k"))
+		require.Error(x, x.cli.RequestProgress(x.Context()))
+		put(x.T, x.cli, "/k", "")
+		x.awaitWatchers(0)
+	})
+}
+
+func TestKeepCloseLeavesNoGoroutine(t *testing.T) {
+	keep(t, except{"proxy": "the proxy in this process starts goroutines of its own"}, func(x *target) {
+		put(x.T, x.cli, "/k", "to connect")
+		x.put("/k", "to connect")
+		if x.cluster != nil {
+			put(x.T, x.cluster.Client(), "/k", "to connect")
+		}
+		before := goleak.IgnoreCurrent()
+		x.watch("/k")
+		expect(x.T, x.watch("/k"), x.put("/k", ""), x.put("/k", ""), x.put("/k", ""))
+		require.NoError(x, x.cli.Watcher.Close())
+		goleak.VerifyNone(x, before)
+	})
+}
+
+func TestKeepClosingTheClientEndsItsWatches(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		ch := x.watch("/k")
+		_ = x.cli.Close() // an in-process client always reports its own cancellation
+		expectClosed(x.T, ch)
+	})
+}
