@@ -79,7 +79,7 @@ func newScenarioCommand(s scenario.Scenario) *cobra.Command {
 		},
 	}
 	if s.NeedsEmbedded != "" {
-		cmd.Long += "\nIt needs the embedded server, because " + s.NeedsEmbedded + "."
+		cmd.Long += "\n\nIt needs the embedded server:\n" + s.NeedsEmbedded + "."
 	}
 	f.register(cmd.Flags(), s)
 	return cmd

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -52,9 +53,7 @@ func (f *flags) register(set *pflag.FlagSet, s scenario.Scenario) {
 	f.size(set, &p.Rate, "rate", defaults.Rate, 100_000, "watches to replace each second")
 	f.size(set, &p.Drops, "drops", defaults.Drops, 100, "times to drop the connection")
 	f.size(set, &p.MiB, "mib", defaults.MiB, 1024, "MiB to write while nobody reads")
-	if defaults.Seed != 0 {
-		set.Uint64Var(&p.Seed, "seed", defaults.Seed, "seed of the faults")
-	}
+	f.size(set, &p.Seed, "seed", defaults.Seed, math.MaxInt32, "seed of the faults")
 	f.span(set, &f.duration, "duration", defaults.Duration.Duration(), time.Second, time.Hour, "length of each run's load")
 	f.span(set, &f.hangTimeout, "hang-timeout", defaults.HangTimeout.Duration(), time.Second, 10*time.Minute, "silence that counts as a hang")
 

@@ -38,6 +38,8 @@ type panel struct {
 	Watchers, WatchersArea            string
 	Marks                             []tick
 	Hang                              *band
+	// Finished is where a run ended well before the axis does, lest it look hung.
+	Finished float64
 }
 
 // A tick is a position along one axis. A mark that has no room has no label.
@@ -117,12 +119,15 @@ func (s scales) panel(run result.Run) panel {
 	}
 	if n := len(t.Watchers); n > 0 {
 		p.WatchersArea = fmt.Sprintf("%v,%d %s %v,%d", x(t.Watchers[0].At), countBottom, p.Watchers, x(t.Watchers[n-1].At), countBottom)
-		for count, step := 0.0, max(niceStep(s.maxCount/3), 1); count <= s.maxCount; count += step {
+		for count, step := 0.0, max(niceStep(s.maxCount/4.5), 1); count <= s.maxCount; count += step {
 			p.CountTicks = append(p.CountTicks, tick{At: s.countY(count), Label: result.Number(int(count))})
 		}
 	}
 	for at, step := 0.0, niceStep(float64(end)/7); at <= float64(end); at += step {
 		p.TimeTicks = append(p.TimeTicks, tick{At: x(result.Millis(at)), Label: decimal(at/1000) + "s"})
+	}
+	if t.HungAt == nil && t.End > 0 && t.End < end*0.8 {
+		p.Finished = x(t.End)
 	}
 	if t.HungAt != nil {
 		from := *t.HungAt

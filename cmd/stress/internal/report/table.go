@@ -44,12 +44,21 @@ func Table(w io.Writer, s result.Session, colour bool) error {
 		fmt.Fprintf(&b, rowFormat, run.Client, run.Transport, r.Open, r.P50, r.P99, r.Max, r.NewWatch, r.Clean,
 			r.Lost, r.Repeated, paint(r.Verdict, hue, color.Bold))
 	}
+	gap := "\n"
 	for _, run := range s.Runs {
-		if run.Reason == "" && len(run.Notes) == 0 {
+		if run.Reason == "" {
+			if len(run.Notes) > 0 {
+				b.WriteString(gap + Paragraph("", run.Name()+": "+strings.Join(run.Notes, " ")))
+				gap = ""
+			}
 			continue
 		}
+		gap = "\n"
 		b.WriteString("\n" + paint(run.Name(), color.Bold) + "\n")
 		b.WriteString(Paragraph("  ", strings.Join(slices.Concat([]string{run.Reason}, run.Notes), " ")))
+		if len(run.Goroutines) > 0 {
+			b.WriteString("  Goroutines that wait in watch code:\n")
+		}
 		for _, g := range run.Goroutines {
 			fmt.Fprintf(&b, "  %7s %s  %-36s %-15s %s\n", result.Number(g.Count), g.Side, g.Function, g.Location, "in "+g.WaitsIn)
 		}

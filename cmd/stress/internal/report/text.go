@@ -27,13 +27,14 @@ func Printable(s string) string {
 // Paragraph makes text printable and breaks it into indented lines that fit.
 func Paragraph(indent, text string) string {
 	var b strings.Builder
-	line := indent
-	for word := range strings.FieldsSeq(Printable(text)) {
-		if line != indent && utf8.RuneCountInString(line+word) > columns {
-			b.WriteString(strings.TrimSuffix(line, " ") + "\n")
-			line = indent
+	width := columns - len(indent)
+	for rest := []rune(strings.TrimSpace(Printable(text))); len(rest) > 0; {
+		line := string(rest[:min(width, len(rest))])
+		if space := strings.LastIndexByte(line, ' '); space > 0 && len(rest) > width && rest[width] != ' ' {
+			line = line[:space]
 		}
-		line += word + " "
+		b.WriteString(indent + strings.TrimSpace(line) + "\n")
+		rest = rest[utf8.RuneCountInString(line):]
 	}
-	return b.String() + strings.TrimSuffix(line, " ") + "\n"
+	return b.String()
 }

@@ -53,7 +53,7 @@ type Parameters struct {
 	Rate        int      `json:"rate,omitempty"`
 	Drops       int      `json:"drops,omitempty"`
 	MiB         int      `json:"mib,omitempty"`
-	Seed        uint64   `json:"seed,omitempty"`
+	Seed        int      `json:"seed,omitempty"`
 	Duration    Millis   `json:"duration_ms,omitempty"`
 	HangTimeout Millis   `json:"hang_timeout_ms"`
 	Endpoints   []string `json:"endpoints,omitempty"`

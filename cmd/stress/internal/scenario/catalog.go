@@ -70,7 +70,7 @@ var All = []Scenario{{
 	MaxWatches: 100_000,
 	Transports: bothTransports,
 	Describe: func(p result.Parameters) string {
-		return fmt.Sprintf("keep %s for %v, replacing up to %s a second, under up to %d writes a second.",
+		return fmt.Sprintf("keep %s for %v, with up to %s replaced and %d writes a second.",
 			watchesOnKeys(p), p.Duration.Duration(), result.Number(p.Rate), time.Second/churnWriteInterval)
 	},
 	run: churn,
@@ -93,7 +93,7 @@ var All = []Scenario{{
 	MaxWatches: 20_000,
 	Transports: []result.Transport{result.TCP},
 	Describe: func(p result.Parameters) string {
-		return fmt.Sprintf("keep %s, drop the connection %s, and write every key after each drop.",
+		return fmt.Sprintf("keep %s and drop the connection %s, writing every key each time.",
 			watchesOnKeys(p), result.Count(p.Drops, "time", "times"))
 	},
 	run: reconnect,

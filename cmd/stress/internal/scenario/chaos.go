@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -53,16 +54,22 @@ func simply(cure func(node)) func(context.Context, node) error {
 
 // A blow is one injury of one node, from one time into the faults until another.
 type blow struct {
-	injury, node int
-	from, until  time.Duration
+	injury int
+	// offset counts from the node that serves the watches at the time. A fixed node
+	// would hit one client and miss the other, by where each happened to connect.
+	offset      int
+	from, until time.Duration
 }
 
 // schedule depends on nothing but its arguments, so both clients meet the same faults.
-func schedule(seed uint64, length time.Duration) []blow {
-	random := rand.New(rand.NewPCG(seed, 0))
+func schedule(seed int, length time.Duration) []blow {
+	random := rand.New(rand.NewPCG(uint64(seed), 0))
 	var blows []blow
 	for from := respite; from < length; {
-		b := blow{injury: random.IntN(len(injuries)), node: random.IntN(chaosMembers), from: from}
+		b := blow{injury: random.IntN(len(injuries)), from: from}
+		if random.IntN(4) == 0 {
+			b.offset = 1 + random.IntN(chaosMembers-1)
+		}
 		// Squaring makes most faults short, so that a run meets many.
 		share := random.Float64()
 		b.until = min(from+time.Duration(share*share*float64(injuries[b.injury].longest)), length)
@@ -101,16 +108,21 @@ func chaos(r *rig) error {
 		if err := r.holdUntil("no fault", began, b.from, length); err != nil {
 			return err
 		}
+		serving := max(slices.IndexFunc(nodes, func(n node) bool { return n.member.ID() == r.serving.Load() }), 0)
+		victim := (serving + b.offset) % len(nodes)
 		// The writes avoid the fault, so that the delays are the watches' own.
-		r.writeVia(nodes[(b.node+1)%len(nodes)].direct)
+		r.writeVia(nodes[(victim+1)%len(nodes)].direct)
 		in := injuries[b.injury]
-		label := fmt.Sprintf("%s %d", in.name, b.node)
+		label := in.name
+		if b.offset != 0 {
+			label += " other"
+		}
 		r.record.mark(label)
-		in.inflict(nodes[b.node])
+		in.inflict(nodes[victim])
 		if err := r.holdUntil(label, began, b.until, length); err != nil {
 			return err
 		}
-		if err := in.cure(r.ctx, nodes[b.node]); err != nil {
+		if err := in.cure(r.ctx, nodes[victim]); err != nil {
 			return err
 		}
 	}

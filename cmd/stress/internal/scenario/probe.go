@@ -87,6 +87,7 @@ func (r *rig) consume(ctx context.Context, w *history.Watch, delivered *atomic.I
 		}
 		w.Record(resp)
 		r.signs.Add(1)
+		r.serving.Store(resp.Header.GetMemberId())
 		if delivered != nil {
 			delivered.Add(int64(len(resp.Events)))
 		}

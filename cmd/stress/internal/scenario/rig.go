@@ -54,10 +54,11 @@ type rig struct {
 	writers     *crew
 	instruments *crew
 
-	signs   atomic.Int64 // grows with every sign of life from the client
-	written atomic.Int64 // acknowledged writes
-	faulty  atomic.Bool  // faults are being injected, which excuse failed writes and silence
-	closing atomic.Bool  // subject is being closed, which excuses closed channels
+	signs   atomic.Int64  // grows with every sign of life from the client
+	written atomic.Int64  // acknowledged writes
+	serving atomic.Uint64 // the member that sent the latest response
+	faulty  atomic.Bool   // faults are being injected, which excuse failed writes and silence
+	closing atomic.Bool   // subject is being closed, which excuses closed channels
 
 	kept int // watches that the scenario keeps open to the end
 	run  result.Run

@@ -157,5 +157,7 @@ func (r *rig) tally() string {
 	for _, kind := range slices.Sorted(maps.Keys(report.Counts)) {
 		counts = append(counts, fmt.Sprintf("%s %v", result.Number(report.Counts[kind]), kind))
 	}
-	return fmt.Sprintf("Events broke etcd's guarantees (%s). The first: %v.", strings.Join(counts, ", "), report.Violations[0])
+	first := report.Violations[0]
+	return fmt.Sprintf("Events broke etcd's guarantees (%s), first on %s.",
+		strings.Join(counts, ", "), strings.TrimPrefix(first.Error(), first.Kind.String()+": "))
 }

@@ -1,0 +1,88 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/watchstream/etcdwatch/cmd/stress/internal/scenario"
+)
+
+func TestABadArgumentGetsOneLineThatNamesIt(t *testing.T) {
+	t.Parallel()
+	address, connections := listen(t, hangUp)
+	missing := filepath.Join(t.TempDir(), "missing", "file")
+	for line, cause := range map[string]string{
+		"--watches -1":                      "--watches must be from 1 to 1,000,000, not -1",
+		"--watches 0":                       "--watches must be",
+		"--watches 1000001":                 "--watches must be",
+		"--watches many":                    `invalid argument "many"`,
+		"--watches 5 --keys 6":              "--keys must be",
+		"churn --duration -1s":              "--duration must be from 1s to 1h",
+		"slow --mib 99999":                  "--mib must be",
+		"fanout --seed 1":                   "unknown flag: --seed",
+		"--client ours":                     "both, stock or watchstream",
+		"kill --transport tcp":              "--transport must be inprocess",
+		"-w yaml":                           "table or json",
+		"--prefix=":                         "--prefix must be",
+		"--report FILE":                     "--report: open",
+		"strom":                             "choose from storm, kill",
+		"storm kill":                        "one scenario runs at a time",
+		"--user alice":                      "--user needs --endpoints",
+		"-password=secret":                  "two dashes",
+		"chaos --endpoints HOST":            "chaos needs the embedded server",
+		"kill --endpoints HOST":             "kill needs the embedded server",
+		"slow --endpoints HOST":             "slow needs the embedded server",
+		"--endpoints HOST --cacert FILE":    "--cacert: open",
+		"--endpoints HOST --user alice":     "needs a password",
+		"--endpoints HOST --dial-timeout 0": "must be positive",
+		"--endpoints a:secret@HOST":         "cannot hold credentials",
+		"--endpoints \x1b[2JHOST":           `"\x1b[2J`,
+
+		"--endpoints HOST --transport inprocess":              "needs the embedded server",
+		"--endpoints HOST --user a:secret --password secret2": "not in both",
+	} {
+		t.Run(line, func(t *testing.T) {
+			args := strings.Fields(line)
+			for i := range args {
+				args[i] = strings.NewReplacer("HOST", address, "FILE", missing).Replace(args[i])
+			}
+			in := stress(t, exitBadArguments, args...)
+			in.refusal(t, cause)
+			require.NotContains(t, in.stderr.String(), "secret")
+		})
+	}
+	require.Zero(t, connections.Load())
+}
+
+func TestASessionThatFailsLeavesTheOldReport(t *testing.T) {
+	t.Parallel()
+	address, _ := listen(t, hangUp)
+	old, fresh := filepath.Join(t.TempDir(), "old.html"), filepath.Join(t.TempDir(), "new.html")
+	require.NoError(t, os.WriteFile(old, []byte("old"), 0o600))
+	stress(t, exitNoConnection, "--endpoints", address, "--report", old)
+	stress(t, exitNoConnection, "--endpoints", address, "--report", fresh)
+	text, err := os.ReadFile(old)
+	require.NoError(t, err)
+	require.Equal(t, "old", string(text))
+	require.NoFileExists(t, fresh)
+}
+
+func TestHelpFitsTheTerminalAndTheManualHasEveryFlag(t *testing.T) {
+	t.Parallel()
+	manual, err := os.ReadFile("../../docs/stress.md")
+	require.NoError(t, err)
+	for _, s := range scenario.All {
+		for line := range strings.Lines(stress(t, 0, s.Name, "--help").stdout.String()) {
+			require.LessOrEqual(t, len(line), 101, line)
+			if words := strings.Fields(line); len(words) > 0 && strings.HasPrefix(words[0], "--") {
+				require.True(t, strings.Contains(string(manual), "`"+words[0]), "the manual lacks %s", words[0])
+			}
+		}
+	}
+	require.Contains(t, stress(t, 0, "--help").stdout.String(), "1 to 1,000,000")
+	require.Regexp(t, `^stress .*etcd 3\.\d+\.\d+`, stress(t, 0, "--version").stdout.String())
+}

@@ -1,0 +1,76 @@
+package report
+
+import (
+	"encoding/xml"
+	"errors"
+	"io"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/watchstream/etcdwatch/cmd/stress/internal/result"
+)
+
+const hostile = "</svg><script>alert(1)</script>\"'&\x1b[2J\u202e\r\n"
+
+func hostileSession() result.Session {
+	points := []result.Point{{At: 0, Value: 0}, {At: 900, Value: 1_000_000}}
+	return result.Session{
+		Scenario:    "storm",
+		Description: hostile,
+		Parameters:  result.Parameters{Prefix: hostile, Endpoints: []string{hostile}},
+		Versions:    result.Versions{EtcdServer: hostile},
+		Runs: []result.Run{{
+			Client: result.Stock, Transport: result.InProcess, Verdict: result.Hung, Reason: strings.Repeat(hostile, 5),
+			Open: new(result.Millis(999_000)), Lost: 120_000,
+			Delivery: result.Latency{Count: 1, P50: 1, Max: 1, Waiting: 600_000},
+			Timeline: result.Timeline{End: 6000, HungAt: new(result.Millis(1000)), Delivery: points, Watchers: points},
+		}, {
+			Client: result.Watchstream, Transport: result.InProcess, Verdict: result.Error, Notes: []string{hostile},
+		}},
+	}
+}
+
+func TestUsersTextStaysText(t *testing.T) {
+	for name, render := range map[string]func(io.Writer, result.Session) error{
+		"page": Page, "chart": Chart,
+		"table": func(w io.Writer, s result.Session) error { return Table(w, s, false) },
+	} {
+		var out strings.Builder
+		require.NoError(t, render(&out, hostileSession()))
+		require.Contains(t, out.String(), "alert(1)", name)
+		require.False(t, strings.ContainsAny(out.String(), "\x1b\u202e\r"), name)
+		if name != "table" {
+			require.NotContains(t, out.String(), "<script", name)
+		}
+	}
+}
+
+func TestTheTableFitsAndShowsAHangAsALowerBound(t *testing.T) {
+	var out strings.Builder
+	require.NoError(t, Table(&out, hostileSession(), false))
+	for line := range strings.Lines(out.String()) {
+		require.LessOrEqual(t, len(line), columns+1, line)
+	}
+	require.Regexp(t, `stock +inprocess +999.0s +- +- +>600.0s +- +never +120,000 +0 +HUNG`, out.String())
+}
+
+func TestTheChartIsWellFormedEvenForARunWithoutData(t *testing.T) {
+	var out strings.Builder
+	require.NoError(t, Chart(&out, hostileSession()))
+	require.NotRegexp(t, `NaN|Inf|ZgotmplZ`, out.String())
+	for decoder := xml.NewDecoder(strings.NewReader(out.String())); ; {
+		_, err := decoder.Token()
+		if errors.Is(err, io.EOF) {
+			return
+		}
+		require.NoError(t, err)
+	}
+}
+
+func TestThePageRefersToNothingElse(t *testing.T) {
+	var out strings.Builder
+	require.NoError(t, Page(&out, hostileSession()))
+	require.NotRegexp(t, `\b(src|href)=|url\(|@import`, out.String())
+}
