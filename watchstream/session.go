@@ -41,7 +41,7 @@ func (s *stream) startSession(link *route.Link, delay time.Duration) *session {
 		defer close(ss.done)
 		if link == nil {
 			pause(ctx, delay)
-			if link, ss.err = s.watcher.router.Open(ctx); ss.err != nil {
+			if link, ss.err = ss.open(ctx); ss.err != nil {
 				return
 			}
 		}
@@ -49,6 +49,20 @@ func (s *stream) startSession(link *route.Link, delay time.Duration) *session {
 		ss.err = ss.serve(ctx, link)
 	}()
 	return ss
+}
+
+// open has a time limit, because logging in may never return: etcd's client retries a
+// refused login by recursion.
+func (ss *session) open(ctx context.Context) (*route.Link, error) {
+	w := ss.stream.watcher
+	if w.stallTimeout > 0 {
+		defer time.AfterFunc(2*w.stallTimeout, func() { ss.cancel(errOpenTimeout) }).Stop()
+	}
+	link, err := w.router.Open(ctx)
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	return link, err
 }
 
 // close ends the session, waits for its goroutines, and returns the error that it met.

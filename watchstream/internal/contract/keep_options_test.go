@@ -56,11 +56,17 @@ func TestKeepStartRevisionIsInclusive(t *testing.T) {
 		past := x.watch("/k", clientv3.WithRev(second))
 		expect(x.T, past, second, third)
 		upcoming := x.watch("/k", clientv3.WithRev(third+1))
-		future := x.watch("/k", clientv3.WithRev(third+2))
 		fourth, fifth := x.put("/k", "4"), x.put("/k", "5")
 		expect(x.T, past, fourth, fifth)
 		expect(x.T, upcoming, fourth, fifth)
-		expect(x.T, future, fifth)
+	})
+}
+
+func TestKeepAFutureStartRevision(t *testing.T) {
+	keep(t, except{"kine": "kine cancels such a watch"}, func(x *target) {
+		ch := x.watch("/k", clientv3.WithRev(x.put("/k", "")+2))
+		x.put("/k", "too early")
+		expect(x.T, ch, x.put("/k", ""))
 	})
 }
 

@@ -185,7 +185,10 @@ func (x *target) put(key, value string) int64 {
 // delete uses the one form that kine takes too.
 func (x *target) delete(key string) int64 {
 	x.Helper()
-	resp, err := x.store.Txn(bounded(x.T)).Then(clientv3.OpGet(key), clientv3.OpDelete(key)).Commit()
+	stored, err := x.store.Get(bounded(x.T), key)
+	require.NoError(x, err)
+	unchanged := clientv3.Compare(clientv3.ModRevision(key), "=", stored.Kvs[0].ModRevision)
+	resp, err := x.store.Txn(bounded(x.T)).If(unchanged).Then(clientv3.OpDelete(key)).Else(clientv3.OpGet(key)).Commit()
 	require.NoError(x, err)
 	return resp.Header.Revision
 }

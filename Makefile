@@ -1,0 +1,52 @@
+BIN := $(CURDIR)/.bin
+LINT_VERSION := v2.15.0
+LINT := $(BIN)/golangci-lint-$(LINT_VERSION)
+SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
+
+# How long `make soak` runs each chaos test, and `make fuzz` the fuzzer.
+SOAK ?= 20m
+FUZZ ?= 1m
+# Which benchmarks `make bench` runs.
+BENCH ?= .
+
+.PHONY: test test-etcd37 lint bench stress soak fuzz interop tidy
+
+test:
+	go test -race -timeout 20m ./...
+
+test-etcd37:
+	GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod" go test -race -timeout 20m ./...
+
+lint: $(LINT)
+	$(LINT) run ./...
+
+bench:
+	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 30m ./watchstream/internal/bench
+
+stress:
+	go run ./cmd/stress
+
+soak:
+	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestChaos' ./watchstream/internal/contract
+	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/informer
+
+fuzz:
+	go test -run '^$$' -fuzz FuzzResponses -fuzztime $(FUZZ) ./watchstream/internal/engine
+
+interop: $(SERVERS)
+	INTEROP_BIN=$(BIN) go test -race -count 1 -timeout 20m -tags interop -skip TestChaos ./watchstream/internal/contract
+
+# The second modfile is the first with etcd raised, so run this after any change of dependencies.
+tidy:
+	go mod tidy
+	cp go.mod .ci/etcd37.mod
+	cp go.sum .ci/etcd37.sum
+	go get -modfile .ci/etcd37.mod $(foreach m,api client client/pkg etcdutl pkg server,go.etcd.io/etcd/$(m)/v3@v3.7.5)
+	go mod tidy -modfile .ci/etcd37.mod
+
+$(LINT):
+	GOBIN=$(BIN) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+	mv $(BIN)/golangci-lint $@
+
+$(SERVERS):
+	.ci/install-server $@

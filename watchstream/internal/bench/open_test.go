@@ -1,0 +1,89 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+const keyPrefix = "/registry/objects/"
+
+func key(i int) string { return keyPrefix + strconv.Itoa(i) }
+
+func BenchmarkOpen(b *testing.B) {
+	s := startServer(b)
+	addTimes("Open 30,000, loopback", s.timeOpening(s.near, 30_000))
+}
+
+func BenchmarkOpenFar(b *testing.B) {
+	s := startServer(b)
+	addTimes(fmt.Sprintf("Open 2,000 at %v round trip", roundTrip), s.timeOpening(s.far, 2000))
+}
+
+func (s *server) timeOpening(endpoint string, n int) map[client]time.Duration {
+	return inTurn(*rounds, []client{stock, ours, bare}, func(who client) (took time.Duration) {
+		cli := s.dial(who, endpoint)
+		defer s.hangUp(cli)
+		if who == bare {
+			took = openBare(s.b, cli, n)
+		} else {
+			took = spread(n, callers, func(i int) { cli.Watch(s.b.Context(), key(i)) })
+		}
+		require.Equal(s.b, n, s.tell("count"))
+		return took
+	})
+}
+
+// openBare sends all the creates without waiting for any.
+func openBare(b *testing.B, cli *clientv3.Client, n int) time.Duration {
+	start := time.Now()
+	stream, err := pb.NewWatchClient(cli.ActiveConnection()).Watch(cli.Ctx())
+	require.NoError(b, err)
+	var sender sync.WaitGroup
+	defer sender.Wait()
+	sender.Go(func() {
+		for i := range n {
+			_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{ // Recv has the reason for a failure
+				CreateRequest: &pb.WatchCreateRequest{Key: []byte(key(i))},
+			}})
+		}
+	})
+	for range n {
+		if _, err := stream.Recv(); err != nil {
+			b.Fatal(err)
+		}
+	}
+	return time.Since(start)
+}
+
+func BenchmarkReconnect(b *testing.B) {
+	const n = 2000
+	s := startServer(b)
+	times := inTurn(*rounds, []client{stock, ours}, func(who client) time.Duration {
+		cli := s.dial(who, s.far)
+		defer s.hangUp(cli)
+		spread(n, callers, func(i int) { s.put(key(i), "") })
+		s.put("/other", "") // or the stock client would replay the last of them
+		watches := make([]clientv3.WatchChan, n)
+		spread(n, callers, func(i int) { watches[i] = cli.Watch(context.Background(), key(i)) })
+
+		start := time.Now()
+		s.tell("drop")
+		_, err := s.store.Delete(b.Context(), keyPrefix, clientv3.WithPrefix()) // one write, and an event for each
+		require.NoError(b, err)
+		for _, ch := range watches {
+			if resp := <-ch; len(resp.Events) != 1 || resp.Events[0].Type != clientv3.EventTypeDelete {
+				b.Fatalf("got %+v", resp)
+			}
+		}
+		return time.Since(start)
+	})
+	addTimes(fmt.Sprintf("Reconnect 2,000 at %v round trip", roundTrip), times)
+}

@@ -1,0 +1,134 @@
+package bench
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+const (
+	serverEnv = "WATCHSTREAM_BENCH_SERVER"
+	roundTrip = 2 * time.Millisecond
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(serverEnv) != "" {
+		if err := serve(); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1)
+		}
+		return
+	}
+	code := m.Run()
+	printTable()
+	os.Exit(code)
+}
+
+// serve is the server's process. It answers each line on stdin with its count of
+// watchers, and ends with stdin.
+func serve() error {
+	c, err := embedtest.New()
+	if err != nil {
+		return err
+	}
+	defer c.Close() //nolint:errcheck // the process is ending
+	link, err := c.Member(0).NewLink()
+	if err != nil {
+		return err
+	}
+	link.SetDelay(roundTrip / 2)
+	fmt.Println(c.Member(0).Endpoint(), link.Endpoint())
+	for commands := bufio.NewScanner(os.Stdin); commands.Scan(); {
+		if commands.Text() == "drop" {
+			link.Drop()
+		}
+		fmt.Println(c.Watchers())
+	}
+	return nil
+}
+
+type server struct {
+	b *testing.B
+	// near is plain loopback, and far adds roundTrip.
+	near, far string
+	store     *clientv3.Client
+	commands  io.Writer
+	answers   *bufio.Reader
+}
+
+func startServer(b *testing.B) *server {
+	self, err := os.Executable()
+	require.NoError(b, err)
+	cmd := exec.Command(self)
+	cmd.Env, cmd.Stderr = append(os.Environ(), serverEnv+"=1"), os.Stderr
+	stdin, err := cmd.StdinPipe()
+	require.NoError(b, err)
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(b, err)
+	require.NoError(b, cmd.Start())
+	b.Cleanup(func() {
+		require.NoError(b, stdin.Close())
+		require.NoError(b, cmd.Wait())
+	})
+
+	s := &server{b: b, commands: stdin, answers: bufio.NewReader(stdout)}
+	_, err = fmt.Fscanln(s.answers, &s.near, &s.far)
+	require.NoError(b, err)
+	s.store = s.dial(stock, s.near)
+	b.Cleanup(func() { _ = s.store.Close() })
+	return s
+}
+
+// tell sends a command, and returns the server's count of watchers.
+func (s *server) tell(command string) (watchers int) {
+	_, err := fmt.Fprintln(s.commands, command)
+	require.NoError(s.b, err)
+	_, err = fmt.Fscanln(s.answers, &watchers)
+	require.NoError(s.b, err)
+	return watchers
+}
+
+// awaitWatchers reports false if the count has not fallen to n within limit.
+func (s *server) awaitWatchers(n int, limit time.Duration) bool {
+	for deadline := time.Now().Add(limit); s.tell("count") > n; time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
+}
+
+// dial returns a client that is connected.
+func (s *server) dial(who client, endpoint string) *clientv3.Client {
+	cli, err := clientv3.New(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop()})
+	require.NoError(s.b, err)
+	_, err = cli.Get(s.b.Context(), "/connect")
+	require.NoError(s.b, err)
+	if who == ours {
+		cli.Watcher, err = watchstream.New(cli)
+		require.NoError(s.b, err)
+	}
+	return cli
+}
+
+// hangUp closes cli, and waits until the server has let go of its watches.
+func (s *server) hangUp(cli *clientv3.Client) {
+	require.NoError(s.b, cli.Close())
+	require.True(s.b, s.awaitWatchers(0, time.Minute))
+}
+
+func (s *server) put(key, value string) {
+	_, err := s.store.Put(s.b.Context(), key, value)
+	require.NoError(s.b, err)
+}

@@ -1,0 +1,101 @@
+package bench
+
+import (
+	"cmp"
+	"flag"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"text/tabwriter"
+	"time"
+)
+
+var rounds = flag.Int("rounds", 5, "how many times each client does each piece of work")
+
+type client int
+
+const (
+	stock client = iota
+	ours
+	// bare is a gRPC stream with no client around it, which is the limit.
+	bare
+)
+
+func median[T cmp.Ordered](values []T) T {
+	return slices.Sorted(slices.Values(values))[len(values)/2]
+}
+
+// inTurn measures the clients alternately, and returns their medians by client.
+func inTurn[T cmp.Ordered](n int, clients []client, measure func(client) T) map[client]T {
+	samples := make(map[client][]T)
+	for range n {
+		for _, who := range clients {
+			runtime.GC()
+			samples[who] = append(samples[who], measure(who))
+		}
+	}
+	medians := make(map[client]T)
+	for who, values := range samples {
+		medians[who] = median(values)
+	}
+	return medians
+}
+
+// callers is how many goroutines open watches.
+const callers = 256
+
+// spread calls do with each number below n from the given number of goroutines, and
+// returns how long that took.
+func spread(n, goroutines int, do func(i int)) time.Duration {
+	var workers sync.WaitGroup
+	var taken atomic.Int64
+	start := time.Now()
+	for range goroutines {
+		workers.Go(func() {
+			for i := int(taken.Add(1)) - 1; i < n; i = int(taken.Add(1)) - 1 {
+				do(i)
+			}
+		})
+	}
+	workers.Wait()
+	return time.Since(start)
+}
+
+var table [][]string
+
+func addRow(work, stock, ours, ratio string) {
+	table = append(table, []string{work, stock, ours, ratio})
+}
+
+func addTimes(work string, times map[client]time.Duration) {
+	ratio := fmt.Sprintf("%.2fx faster", float64(times[stock])/float64(times[ours]))
+	if limit, ok := times[bare]; ok {
+		ratio += fmt.Sprintf("; %.2fx the bare stream's %s", float64(times[ours])/float64(limit), short(limit))
+	}
+	addRow(work, short(times[stock]), short(times[ours]), ratio)
+}
+
+// short rounds d to three digits.
+func short(d time.Duration) string {
+	unit := time.Duration(1)
+	for d/unit >= 1000 {
+		unit *= 10
+	}
+	return d.Round(unit).String()
+}
+
+func printTable() {
+	if len(table) == 0 {
+		return
+	}
+	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(w, "\nWORK (medians)\tSTOCK\tOURS\tRATIO")
+	for _, row := range table {
+		_, _ = fmt.Fprintln(w, strings.Join(row, "\t"))
+	}
+	_ = w.Flush()
+}

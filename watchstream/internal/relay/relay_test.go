@@ -1,0 +1,29 @@
+package relay_test
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/relay"
+)
+
+func TestABlockedHandlerLosesOnlyTheOldest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		handled := make(chan int)
+		r := relay.New(func(v int) { handled <- v })
+		r.Post(-1)
+		synctest.Wait()
+		for v := range relay.Capacity + 10 {
+			r.Post(v)
+		}
+		require.Equal(t, -1, <-handled)
+		require.Equal(t, 10, <-handled)
+
+		r.Close(time.Second)
+		r.Post(0)
+		require.Equal(t, 11, <-handled) // synctest fails the test if the goroutine has more
+	})
+}
