@@ -21,7 +21,7 @@ Exit status: 0 if watchstream passed (with --client stock, if stock did), 1 if n
 
 const examples = `  stress                                  the cancel storm, on an embedded etcd
   stress --report storm.html              the same, with charts to pass on
-  stress chaos --seed 7 --duration 1m
+  stress chaos --seed 42 --duration 1m
   stress --endpoints staging:2379 --cacert ca.pem --user alice`
 
 // newRootCommand returns the default scenario's command, with all scenarios under it.

@@ -19,7 +19,7 @@ type Bar struct {
 func NewBar(terminal io.Writer, title string) *Bar {
 	b := &Bar{title: title, bar: progressbar.NewOptions(100,
 		progressbar.OptionSetWriter(terminal),
-		progressbar.OptionSetWidth(15),
+		progressbar.OptionSetWidth(12),
 		progressbar.OptionSetPredictTime(false),
 		progressbar.OptionSetElapsedTime(false),
 		progressbar.OptionClearOnFinish(),

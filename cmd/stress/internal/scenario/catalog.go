@@ -93,7 +93,7 @@ var All = []Scenario{{
 	MaxWatches: 20_000,
 	Transports: []result.Transport{result.TCP},
 	Describe: func(p result.Parameters) string {
-		return fmt.Sprintf("keep %s and drop the connection %s, writing every key each time.",
+		return fmt.Sprintf("keep %s; %s, drop the connection and write every key.",
 			watchesOnKeys(p), result.Count(p.Drops, "time", "times"))
 	},
 	run: reconnect,
@@ -111,8 +111,9 @@ var All = []Scenario{{
 }, {
 	Name:    "chaos",
 	Summary: "Break a cluster of three in ways that a seed decides",
+	// The seed is one with a silent fault that outlasts watchstream's stall timeout.
 	// After the last fault, gRPC alone may back off for seconds before it redials.
-	Defaults:      result.Parameters{Watches: 200, Rate: 50, Seed: 1, Duration: result.InMillis(15 * time.Second), HangTimeout: 2 * hangTimeout},
+	Defaults:      result.Parameters{Watches: 200, Rate: 50, Seed: 7, Duration: result.InMillis(15 * time.Second), HangTimeout: 2 * hangTimeout},
 	TakesKeys:     true,
 	MaxWatches:    10_000,
 	Transports:    []result.Transport{result.TCP},
