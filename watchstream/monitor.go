@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// refusedReadTicks is the wait after the cluster refused a read, so that a revoked
-	// permission or a changed password causes no stream of failed requests.
-	refusedReadTicks = 60
+	// maxRefusedTicks caps the time for which no key is read after a refusal, so that a
+	// revoked permission or a changed password causes no stream of failed requests.
+	maxRefusedTicks = 60
 	// replayTicks is the first limit on a replay. It doubles while the silence lasts,
 	// so that in the end a replay outruns a connection that is really dead.
 	replayTicks = 4
@@ -33,9 +33,9 @@ type monitor struct {
 
 	ticks, refreshes <-chan time.Time // nil if turned off
 	// The first counts ticks, and the others are the tick to wait for.
-	now, nextRead, nextSurvey int
-	skippedRefreshes          int
-	replayTicks               int
+	now, nextRead, nextKey, nextSurvey int
+	refusedTicks, replayTicks          int
+	skippedRefreshes                   int
 
 	read   job[reading]
 	survey job[route.Verdict]
@@ -104,7 +104,7 @@ func (m *monitor) onEstablished() {
 	}
 	m.close()
 	m.detector = liveness.Detector{}
-	m.nextRead, m.nextSurvey = m.now+liveness.CheckEvery, 0
+	m.nextRead, m.nextKey, m.nextSurvey = m.now+liveness.CheckEvery, 0, 0
 	// A rollback can be proved only until new writes have made up for it.
 	if st := m.status(); st.Head < st.Seen {
 		m.startRead()
@@ -154,8 +154,11 @@ func (m *monitor) startRead() {
 	var peer string
 	s.locked(func() { st, link, peer = s.core.Status(), s.link, s.peer })
 	// Without a cluster id it is not etcd behind the stream, and revisions prove nothing.
-	if !m.router.CanRead() || st.ClusterID == 0 || st.ReadableKey == "" {
+	if !m.router.CanRead() || st.ClusterID == 0 {
 		return
+	}
+	if m.now < m.nextKey {
+		st.ReadableKey = ""
 	}
 	m.nextRead = m.now + liveness.CheckEvery
 	m.read.start(s.ctx, func(ctx context.Context) reading {
@@ -168,10 +171,15 @@ func (m *monitor) onReading(r reading) {
 	switch {
 	case !r.Answered:
 		m.detector.ReadLost()
-	case r.Revision == 0:
+	case r.Refused:
 		m.detector.ReadAnswered(0)
-		m.nextRead = m.now + refusedReadTicks
-	case r.ClusterID == r.before.ClusterID:
+		m.refusedTicks = min(2*m.refusedTicks+1, maxRefusedTicks)
+		m.nextKey = m.now + m.refusedTicks
+		s.locked(s.core.DoubtReadableKey)
+	case r.ClusterID != r.before.ClusterID: // no key was read, or not from this cluster
+		m.detector.ReadAnswered(0)
+	default:
+		m.refusedTicks = 0
 		m.detector.ReadAnswered(r.Revision)
 		s.locked(func() { s.core.Verify(r.before, r.Revision) })
 	}
@@ -185,10 +193,12 @@ func (m *monitor) startSurvey(symptom liveness.Symptom, st engine.Status) {
 	s := m.stream
 	m.complaint = route.Complaint{Symptom: symptom, Status: st, Target: m.detector.Target(), Tick: m.tick}
 	c := m.complaint
-	if symptom == liveness.Silent {
-		s.locked(func() { c.Replay = s.core.Replay() })
-		c.ReplayLimit = time.Duration(m.replayTicks) * m.tick
-	}
+	s.locked(func() {
+		c.Peer = s.peer
+		if symptom == liveness.Silent {
+			c.Replay, c.ReplayLimit = s.core.Replay(), time.Duration(m.replayTicks)*m.tick
+		}
+	})
 	m.survey.start(s.ctx, func(ctx context.Context) route.Verdict { return m.router.Survey(ctx, s.ctx, c) })
 }
 

@@ -62,7 +62,8 @@ func retryable(err error, opened, requiresLeader bool) bool {
 		return false
 	default:
 		return code == codes.DeadlineExceeded || errors.Is(err, context.DeadlineExceeded) ||
-			is(err, rpctypes.ErrGRPCRequestTooManyRequests) || engine.StaleToken(err)
+			is(err, rpctypes.ErrGRPCRequestTooManyRequests) || engine.StaleToken(err) ||
+			strings.HasPrefix(rpctypes.ErrorDesc(err), "raft") // "raft proposal dropped", as a leader hands over
 	}
 }
 

@@ -127,7 +127,7 @@ func (s *stream) run() {
 // survives reports whether another session is worth trying after err.
 func (s *stream) survives(err error, opened bool) bool {
 	if size, ok := oversized(err); ok {
-		// If it was a request that the server found too large, only its watch has to end.
+		// If it can be told which watch the message was for, only that one has to end.
 		var found bool
 		s.locked(func() { found = s.core.RejectOversized(size, err) })
 		return found

@@ -93,10 +93,7 @@ func TestAJoinersPermissionIsChecked(t *testing.T) {
 	_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("user", "password")})
 	first := w.Watch(t.Context(), "/mine/k")
 
-	user, err := c.Client().UserGet(bounded(t), "user")
-	require.NoError(t, err)
-	_, err = c.Client().UserRevokeRole(bounded(t), "user", user.Roles[0])
-	require.NoError(t, err)
+	revoke(t, c, "user")
 	requireSame(t, rpctypes.ErrPermissionDenied, ending(t, w.Watch(t.Context(), "/mine/k")))
 	expect(t, first, put(t, c.Client(), "/mine/k", "")) // as with the stock client
 }
@@ -117,4 +114,44 @@ func TestAWrongPasswordIsReportedAtOnceAndNeverLogged(t *testing.T) {
 	require.LessOrEqual(t, tr.calls.Load()-before, int64(3), "one login, and perhaps a periodic check with its own")
 	expect(t, old, put(t, c.Client(), "/mine/k", "secret"))
 	require.NotContains(t, fmt.Sprint(logs.All()), "secret")
+}
+
+func TestAFixedTokenThatExpiresIsNoStall(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithJWT(2*time.Second))
+	link := newLink(t, c.Member(0).Endpoint())
+	link.SetDelay(4 * time.Millisecond)
+	var tr traffic
+	cli, w := connect(t, c, []embedtest.ClientOption{embedtest.Via(link.Endpoint()), embedtest.AsUser("", ""), tr.option})
+	login, err := cli.Authenticate(bounded(t), embedtest.RootUser, embedtest.RootPassword)
+	require.NoError(t, err)
+	ch := w.Watch(metadata.AppendToOutgoingContext(t.Context(), rpctypes.TokenFieldNameGRPC, login.Token), "/k")
+	time.Sleep(healingTime)
+	expect(t, ch, put(t, c.Client(), "/k", ""))
+	requireNoAlarm(t, w)
+	require.LessOrEqual(t, tr.calls.Load(), int64(12))
+}
+
+func TestAPartitionIsNoticedByAUserWhoMayNoLongerRead(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
+	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))
+	var tr traffic
+	_, w := connect(t, c, []embedtest.ClientOption{embedtest.Via(c.Member(0).Endpoint()), embedtest.AsUser("user", "password"), tr.option})
+	w.Watch(t.Context(), "/mine/k")
+	revoke(t, c, "user")
+	before := tr.calls.Load()
+	eventually(t, "some refused reads", func() bool { return tr.calls.Load() >= before+4 })
+
+	c.Member(0).Partition()
+	noticed := healsInTime(t)
+	eventually(t, "the stall", func() bool { return w.Stats().StalledStreams == 1 })
+	noticed()
+}
+
+func revoke(t *testing.T, c *embedtest.Cluster, name string) {
+	user, err := c.Client().UserGet(bounded(t), name)
+	require.NoError(t, err)
+	_, err = c.Client().UserRevokeRole(bounded(t), name, user.Roles[0])
+	require.NoError(t, err)
 }

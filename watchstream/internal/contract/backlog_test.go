@@ -9,6 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
@@ -121,6 +123,46 @@ func TestALiftedBudgetPausesNothing(t *testing.T) {
 	eventually(t, "the backlog", func() bool { return w.Stats().BacklogBytes > 900*kib })
 	compact(t, c)
 	expect(t, ch, revisions...)
+}
+
+func TestAWatchWithFragmentsKeepsToTheBudgetToo(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(mib))
+	slow := w.Watch(t.Context(), "/k", clientv3.WithFragment())
+	for left := len(fill(t, c.Client(), "/k", 60, 256*kib)); left > 0; {
+		n := len(next(t, slow).Events)
+		require.Contains(t, []int{1, 2, 3, 4, 5, 6, 7, 8}, n, "a response is to be no larger than a fragment")
+		left -= n
+	}
+}
+
+func TestACatchUpTooLargeToReceiveEndsOnlyThePausedWatch(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	_, w := connect(t, c, []embedtest.ClientOption{func(cfg *clientv3.Config) {
+		cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = mib, mib // less than one of the server's fragments
+	}}, watchstream.WithBacklogBudget(mib))
+	slow, other := w.Watch(t.Context(), "/k"), w.Watch(t.Context(), "/other")
+	revisions := fill(t, c.Client(), "/k", 20, 256*kib)
+	awaitPaused(t, w, 1)
+	expect(t, slow, revisions[:5]...)
+	require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, slow)))
+	expect(t, other, put(t, c.Client(), "/other", ""))
+}
+
+func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	proxy, err := c.NewProxy()
+	require.NoError(t, err)
+	// The proxy merges a catch-up too early into the watch of another client.
+	dial(t, clientv3.Config{Endpoints: []string{proxy.Endpoint()}}).Watch(t.Context(), "/k")
+	_, w := connect(t, c, via(proxy.Endpoint()), watchstream.WithBacklogBudget(mib))
+	slow := w.Watch(t.Context(), "/k")
+	revisions := append(fill(t, c.Client(), "/k", 6, 300*kib), fill(t, c.Client(), "/k", 2300, 1)...)
+	awaitPaused(t, w, 1)
+	expect(t, slow, revisions...)
 }
 
 func liveHeap() int64 {

@@ -129,7 +129,7 @@ func TestAWatchCancelledWhileItOpensIsNotLeftOnTheServer(t *testing.T) {
 }
 
 func TestAnEventResponseHasTheRevisionOfItsLastEvent(t *testing.T) {
-	eachTarget(t, onlyOurs, except{"proxy": "the proxy's own client is misled, and skips the later batches"}, func(x *target) {
+	eachTarget(t, onlyOurs, nil, func(x *target) {
 		first := x.put("/k/first", "")
 		const n = 1100 // etcd catches up 1,000 revisions at a time
 		inParallel(n, func(i int) { x.put(fmt.Sprint("/k/", i), "") })

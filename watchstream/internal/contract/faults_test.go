@@ -270,6 +270,23 @@ func TestARollbackOrAReplacementEndsWatches(t *testing.T) {
 	}
 }
 
+func TestAWatchThatWaitedThroughAReplacementDoesNotKeepItsRevision(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	_, w := connect(t, c, nil)
+	old, rev := w.Watch(t.Context(), "/k"), put(t, c.Client(), "/k", "")
+	expect(t, old, rev)
+	c.Member(0).Stop()
+	fromRevision, fromNow := opening(t.Context(), w, "/k", clientv3.WithRev(rev+1)), opening(t.Context(), w, "/k")
+	eventually(t, "the calls", func() bool { return w.Stats().Watches == 3 })
+
+	require.NoError(t, c.Replace(bounded(t)))
+	ch, _ := await(t, fromRevision)
+	require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
+	ch, _ = await(t, fromNow)
+	expect(t, ch, put(t, c.Client(), "/k", ""))
+}
+
 func TestALaggingMemberIsNoRollback(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithMembers(3))

@@ -206,6 +206,7 @@ func TestAPassingFailureToLogInEndsNothing(t *testing.T) {
 		passing := []error{
 			rpctypes.ErrTimeout, rpctypes.ErrNoLeader, rpctypes.ErrLeaderChanged, rpctypes.ErrTooManyRequests,
 			rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision, context.DeadlineExceeded,
+			status.Error(codes.Unknown, "raft proposal dropped"),
 		}
 		login := flakyLogin{errs: make(chan error, len(passing))}
 		login.WatchClient = adapter.WatchServerToWatchClient(script{run: func(s *scene) error {

@@ -102,7 +102,7 @@ func (s *Stream) created(f *feed, c create, h Header) {
 func (s *Stream) open(f *feed, h Header) {
 	e := s.engine
 	e.tokenRefusals = 0
-	e.cluster.readableKey = max(f.spec.Key, "\x00") // which is how etcd reads an empty key
+	e.cluster.permitted(f.spec)
 	for sub := range f.subscribers.All() {
 		if !sub.opened {
 			sub.opened = true

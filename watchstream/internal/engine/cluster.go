@@ -10,8 +10,12 @@ type cluster struct {
 	id uint64 // 0 while unknown
 	// seen is the highest revision that the cluster has shown.
 	seen int64
-	// readableKey is the key of the last watch that the server permitted.
+	// readableKey is the key of a watch that the server permitted.
 	readableKey string
+}
+
+func (c *cluster) permitted(spec Spec) {
+	c.readableKey = max(spec.Key, "\x00") // which is how etcd reads an empty key
 }
 
 // observe notes a response's header. It reports false if the response comes from
@@ -41,7 +45,7 @@ func (s *Stream) Verify(before Status, revision int64) {
 }
 
 // clusterChanged ends every subscriber that has a cursor in the old history. Those
-// whose Watch call has not returned start again on a new stream.
+// that have yet to open, and asked for no revision of it, start again on a new stream.
 func (e *Engine) clusterChanged(err error) {
 	e.cluster, e.current = cluster{}, nil
 	ending := Ending{Err: err}
@@ -51,7 +55,7 @@ func (e *Engine) clusterChanged(err error) {
 	for _, s := range slices.Clone(e.streams) {
 		for f := s.takeFeed(true); f != nil; f = s.takeFeed(true) {
 			for sub := range f.subscribers.All() {
-				if sub.opened {
+				if sub.opened || sub.cursor > 0 {
 					e.end(sub, ending)
 				}
 			}

@@ -45,8 +45,9 @@ type feed struct {
 	state feedState
 	// primary is set on the feed that its twins merge into.
 	primary bool
-	// refill is set while the feed holds one of the slots for resuming after a pause.
-	refill bool
+	// refill is set on a feed that continues after a pause, and hasSlot while it counts
+	// against maxRefills.
+	refill, hasSlot bool
 	// noBarrier makes the feed a watch of its own, after a barrier led nowhere.
 	noBarrier bool
 }
@@ -114,7 +115,7 @@ func (e *Engine) move(sub *Subscriber, to *feed) {
 
 func (e *Engine) drop(f *feed) {
 	s := f.stream
-	e.endRefill(f)
+	e.freeSlot(f)
 	switch f.state {
 	case unsent:
 		s.dequeue(f)
@@ -156,8 +157,9 @@ func (e *Engine) requeue(f *feed) *feed {
 		return nil
 	}
 	next := e.unsentFeed(f.spec, from)
-	if f.refill {
-		e.beginRefill(next)
+	next.refill = next.refill || f.catchingUp()
+	if f.hasSlot {
+		e.takeSlot(next)
 	}
 	for sub := range f.subscribers.All() {
 		e.move(sub, next)

@@ -19,7 +19,9 @@ type observer struct {
 	revision, calledAt int64
 	cluster            uint64 // that it opened on
 
-	opened, over, paused bool
+	opened, over bool
+	// paused is set after it refused a batch, and full after it refused progress.
+	paused, full bool
 	// has is the revision up to which it has every event. While vague is set, it may
 	// still be given earlier ones, because the server did not say where it began.
 	has   int64
@@ -81,6 +83,10 @@ func (o *observer) Deliver(b *engine.Batch, from int) bool {
 
 func (o *observer) Progress(h engine.Header) bool {
 	o.checkActive()
+	if o.sim.faulty && o.sim.chance(o.sim.pauseRate) {
+		o.full = true
+		return false
+	}
 	o.check(h.Revision >= o.told && (h.Revision >= o.has || o.vague), "progress went back to %d", h.Revision)
 	o.told = h.Revision
 	o.notices++
@@ -109,7 +115,7 @@ func (o *observer) End(e engine.Ending) {
 	case errors.Is(e.Err, rpctypes.ErrPermissionDenied):
 		o.check(o.spec.Key == forbiddenKey, "got another watch's error")
 	case errors.Is(e.Err, engine.ErrClusterChanged):
-		o.check(o.opened && o.cluster != st.id, "ended for a change of cluster that did not concern it")
+		o.check((o.opened && o.cluster != st.id) || (!o.opened && o.revision > 1), "ended for a change of cluster that did not concern it")
 		o.sim.reached["replaced"]++
 	default:
 		o.check(errors.Is(e.Err, errFatal), "ended with %v", e.Err)

@@ -10,8 +10,8 @@ const maxRefills = 64
 type pauses struct {
 	parked feedList
 	// ready are parked feeds whose subscriber wants to go on. Some may be gone.
-	ready   collection.FIFO[*feed]
-	refills int
+	ready collection.FIFO[*feed]
+	slots int
 }
 
 // pause takes sub off its feed, so that its twins and its stream go on without it.
@@ -28,37 +28,47 @@ func (e *Engine) unpark(f *feed) {
 	e.config.Counters.Paused--
 }
 
-// Resume lets a paused subscriber continue from its cursor, and reports whether it was paused.
-func (e *Engine) Resume(sub *Subscriber) bool {
+// Resume says that the sink of sub can take what it refused. It reports whether that
+// was a batch, so that sub was paused and now continues from its cursor.
+func (e *Engine) Resume(sub *Subscriber) (paused bool) {
 	f := sub.feed
-	if f == nil || f.state != parked {
+	switch {
+	case f == nil:
 		return false
+	case f.state == parked:
+		paused = true
+		e.pauses.ready.Push(f)
+	case f.state == live && sub.progressCalls < e.progressCalls:
+		f.stream.owe()
 	}
-	e.pauses.ready.Push(f)
-	e.flush(nil)
-	return true
+	e.flush(f.stream)
+	return paused
 }
 
 func (e *Engine) admitRefills() {
-	for e.pauses.ready.Len() > 0 && e.pauses.refills < maxRefills {
+	for e.pauses.ready.Len() > 0 && e.pauses.slots < maxRefills {
 		if next := e.requeue(e.pauses.ready.Pop()); next != nil {
-			e.beginRefill(next)
+			next.refill = true
+			e.takeSlot(next)
 		}
 	}
 }
 
-func (e *Engine) beginRefill(f *feed) {
-	if !f.refill {
-		f.refill = true
-		e.pauses.refills++
+// catchingUp reports whether f is a refill that may have history left to deliver.
+func (f *feed) catchingUp() bool { return f.refill && (f.cursor == now || f.cursor < f.createdAt) }
+
+func (e *Engine) takeSlot(f *feed) {
+	if !f.hasSlot {
+		f.hasSlot = true
+		e.pauses.slots++
 	}
 }
 
-// endRefill frees the slot of f. A refused batch is still to come on every refill,
-// so each ends, with that batch or with the feed.
-func (e *Engine) endRefill(f *feed) {
-	if f.refill {
-		f.refill = false
-		e.pauses.refills--
+// freeSlot is called with a feed's first batch, and when it is dropped. One of the two
+// happens to every refill, because the batch that was refused is still to come.
+func (e *Engine) freeSlot(f *feed) {
+	if f.hasSlot {
+		f.hasSlot = false
+		e.pauses.slots--
 	}
 }

@@ -75,9 +75,25 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h Header) {
 	if held != nil || r.Fragment {
 		events = s.reassemble(f, append(held, r.Events...), r.Fragment)
 	}
-	if len(events) > 0 {
-		s.deliver(f, events, h)
+	if len(events) == 0 {
+		return
 	}
+	suspect := s.proxyMaySkip(f, events, h)
+	s.deliver(f, events, h)
+	if suspect {
+		s.engine.requeue(f)
+	}
+}
+
+// catchUpBatch is the most revisions that etcd sends to a watch in one response.
+const catchUpBatch = 1000
+
+// proxyMaySkip reports whether events may be only the first batch of a catch-up through
+// grpc-proxy. The proxy takes that batch's header for its position, and if another client
+// watches the same range, it silently skips the rest. A new watch from the cursor does not.
+func (s *Stream) proxyMaySkip(f *feed, events []*mvccpb.Event, h Header) bool {
+	viaProxy := s.conn.dialect == Foreign && h.MemberID != 0
+	return viaProxy && h.Revision > events[len(events)-1].Kv.ModRevision && h.Revision-f.cursor > catchUpBatch
 }
 
 // wellFormed reports whether events are complete and follow held in order.
@@ -107,7 +123,7 @@ func (s *Stream) reassemble(f *feed, events []*mvccpb.Event, more bool) []*mvccp
 		s.conn.fragments = make(map[int64][]*mvccpb.Event)
 	}
 	whole := 0
-	if !f.spec.Fragment {
+	if !f.spec.Fragment || f.catchingUp() {
 		whole = firstAfter(events, events[len(events)-1].Kv.ModRevision-1)
 	}
 	if whole == 0 {
@@ -141,6 +157,6 @@ func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h Header) {
 	}
 	s.batch = Batch{}
 	f.cursor = max(f.cursor, last)
-	s.engine.endRefill(f)
+	s.engine.freeSlot(f)
 	s.settle(f)
 }

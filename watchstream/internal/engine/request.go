@@ -30,6 +30,11 @@ type Request struct {
 // CreateOverhead is the most that a create's encoding adds to its key and range end.
 const CreateOverhead = 50
 
+func (s Spec) couldHaveSize(size int) bool {
+	n := len(s.Key) + len(s.End)
+	return n < size && size <= n+CreateOverhead
+}
+
 // Proto builds the message. It is a new one each time, because a server in this
 // process edits what it is sent.
 func (r Request) Proto() *pb.WatchRequest {

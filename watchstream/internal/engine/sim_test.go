@@ -232,11 +232,9 @@ func (s *sim) requestProgress() {
 
 func (s *sim) resume() {
 	for _, o := range s.active() {
-		if o.paused && (!s.faulty || s.chance(50)) {
-			o.paused = false
-			if !s.engine.Resume(&o.sub) {
-				s.failf("a watch that refused a batch was not paused")
-			}
+		if paused := o.paused; (paused || o.full) && (!s.faulty || s.chance(50)) {
+			o.paused, o.full = false, false
+			o.check(s.engine.Resume(&o.sub) == paused, "the engine does not agree that paused=%v", paused)
 		}
 	}
 }

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"slices"
+
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
@@ -96,6 +98,16 @@ func (s *Stream) Ping() {
 	}
 }
 
+// DoubtReadableKey takes another feed's key for Status.ReadableKey, because a permission
+// that was revoked ends no watch.
+func (s *Stream) DoubtReadableKey() {
+	if f := s.conn.live.Front(); f != nil {
+		s.conn.live.Remove(f)
+		s.conn.live.Push(f)
+		s.engine.cluster.permitted(f.spec)
+	}
+}
+
 // Replay returns creates that ask for whatever this stream may be waiting for.
 func (s *Stream) Replay() []Request {
 	var creates []Request
@@ -121,23 +133,27 @@ func (s *Stream) Disconnect() {
 	s.engine.flush(s)
 }
 
-// RejectOversized ends with err each watch whose create is in flight and could be a
-// message of the given size. It reports whether there was one. Call it just before
-// [Stream.Disconnect].
+// RejectOversized ends with err the watches that are to blame for a message of the given
+// size, and reports whether there are any. Call it just before [Stream.Disconnect].
+//
+// Those are the creates in flight that have that size, or failing that the refills:
+// they alone get larger responses than they would from the stock client.
 func (s *Stream) RejectOversized(size int, err error) bool {
-	found := false
+	var blamed []*feed
 	for range s.conn.inflight.Len() {
 		c := s.conn.inflight.Pop()
 		s.conn.inflight.Push(c)
-		if c.feed == nil {
-			continue
-		}
-		if n := len(c.feed.spec.Key) + len(c.feed.spec.End); n < size && size <= n+CreateOverhead {
-			found = true
-			s.engine.endAll(c.feed, Ending{Err: err})
+		if f := c.feed; f != nil && f.spec.couldHaveSize(size) {
+			blamed = append(blamed, f)
 		}
 	}
-	return found
+	if len(blamed) == 0 {
+		blamed = slices.DeleteFunc(slices.Collect(s.conn.live.All()), func(f *feed) bool { return !f.catchingUp() })
+	}
+	for _, f := range blamed {
+		s.engine.endAll(f, Ending{Err: err})
+	}
+	return len(blamed) > 0
 }
 
 // Fail ends the stream's watches with err, about limit at a time, and reports whether

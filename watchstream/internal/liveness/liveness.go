@@ -98,7 +98,7 @@ func (d *Detector) Overdue() bool { return d.unconnected >= TicksPerTimeout }
 func (d *Detector) Target() int64 { return d.target }
 
 // ReadAnswered records a linearizable read that the cluster answered, with its
-// revision, or with 0 if it refused the user.
+// revision, or with 0 if it gave none.
 func (d *Detector) ReadAnswered(revision int64) {
 	d.latest, d.lostReads = max(d.latest, revision), 0
 }

@@ -44,6 +44,9 @@ func (r *Router) examine(ctx, streamCtx context.Context, endpoint string, c Comp
 
 	h := s.answer.GetHeader()
 	f := finding{link: s.link, same: h.GetMemberId() == c.Status.MemberID}
+	if h.GetMemberId() == 0 { // proxies differ only in their address
+		f.same = f.same && s.link.Peer() == c.Peer
+	}
 	f.healthy = r.healthy(limited, conn, h, c)
 	if f.same && c.Symptom == liveness.Silent {
 		f.clogged = r.clogs(ctx, streamCtx, wc, c)

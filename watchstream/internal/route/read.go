@@ -11,15 +11,16 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 )
 
 // Reading is the result of a linearizable read.
 type Reading struct {
-	// Answered is set if a member with a leader answered. Revision is 0 if that answer
-	// was a refusal, for want of a permission for example.
-	Answered  bool
+	// Answered is set if a member with a leader answered, and Refused if it refused the user.
+	Answered, Refused bool
+	// These are 0 unless a key was read.
 	ClusterID uint64
 	Revision  int64
 	// PeerLeaderless is set if the member at the given address said that it has no leader.
@@ -29,8 +30,9 @@ type Reading struct {
 // CanRead reports whether the router has a client to read through.
 func (r *Router) CanRead() bool { return r.client != nil }
 
-// Read asks the cluster for its revision, by counting one key. It tries link's own
-// connection first, if it has one, and then another endpoint every tick.
+// Read asks the cluster for its revision, by counting key. If that is "", it asks only
+// whether there is a leader. It tries link's own connection first, if it has one, and
+// then another endpoint every tick.
 func (r *Router) Read(ctx context.Context, link *Link, peerAddr, key string, tick time.Duration) Reading {
 	var conns []*grpc.ClientConn
 	if link != nil && link.conn != nil {
@@ -56,19 +58,41 @@ func (r *Router) Read(ctx context.Context, link *Link, peerAddr, key string, tic
 }
 
 func (r *Router) read(ctx context.Context, conn *grpc.ClientConn, key string, opts ...grpc.CallOption) (Reading, error) {
-	req := &pb.RangeRequest{Key: []byte(max(key, "\x00")), CountOnly: true}
-	resp, err := pb.NewKVClient(conn).Range(clientv3.WithRequireLeader(ctx), req, append(opts, r.opts...)...)
-	if err == nil {
+	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(ctx))
+	defer cancel()
+	opts = append(opts, r.opts...)
+	if key == "" {
+		// etcd looks for a leader before any call, and this one needs no permission.
+		_, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{}, opts...)
+		if err != nil && !refusal(err) {
+			return Reading{}, rpctypes.Error(err)
+		}
+		return Reading{Answered: true}, nil
+	}
+
+	// etcd's client meets a refused token by logging in and trying again, up to 100
+	// times, and does so even if it has no password to log in with.
+	var refused atomic.Bool
+	opts = append(opts, grpc.OnFinish(func(err error) {
+		if refusal(err) && (refused.Swap(true) || r.client.Password == "") {
+			cancel()
+		}
+	}))
+	resp, err := pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{Key: []byte(key), CountOnly: true}, opts...)
+	switch {
+	case err == nil:
 		h := resp.GetHeader()
 		return Reading{Answered: true, ClusterID: h.GetClusterId(), Revision: h.GetRevision()}, nil
-	}
-	err = rpctypes.Error(err)
-	switch Code(err) {
-	case codes.PermissionDenied, codes.Unauthenticated, codes.InvalidArgument, codes.Unimplemented:
-		return Reading{Answered: true}, nil
+	case refused.Load():
+		return Reading{Answered: true, Refused: true}, nil
 	default:
-		return Reading{}, err
+		return Reading{}, rpctypes.Error(err)
 	}
+}
+
+func refusal(err error) bool {
+	c := Code(err)
+	return c == codes.PermissionDenied || c == codes.Unauthenticated || c == codes.InvalidArgument || c == codes.Unimplemented
 }
 
 // Code returns the gRPC code of err, also where etcd's client has turned it into an

@@ -13,6 +13,8 @@ import (
 type Complaint struct {
 	Symptom liveness.Symptom
 	Status  engine.Status
+	// Peer is the address that the stream is connected to.
+	Peer string
 	// Target is a revision that a healthy member has reached.
 	Target int64
 	// Tick is the unit of the survey's time limits.
