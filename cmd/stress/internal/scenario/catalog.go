@@ -111,9 +111,9 @@ var All = []Scenario{{
 }, {
 	Name:    "chaos",
 	Summary: "Break a cluster of three in ways that a seed decides",
-	// The seed is one with a silent fault that outlasts watchstream's stall timeout.
+	// The seed is one with a silent fault long enough for watchstream to move.
 	// After the last fault, gRPC alone may back off for seconds before it redials.
-	Defaults:      result.Parameters{Watches: 200, Rate: 50, Seed: 7, Duration: result.InMillis(15 * time.Second), HangTimeout: 2 * hangTimeout},
+	Defaults:      result.Parameters{Watches: 200, Rate: 50, Seed: 7, Duration: result.InMillis(20 * time.Second), HangTimeout: 2 * hangTimeout},
 	TakesKeys:     true,
 	MaxWatches:    10_000,
 	Transports:    []result.Transport{result.TCP},

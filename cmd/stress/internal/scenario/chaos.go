@@ -35,14 +35,14 @@ type injury struct {
 	cure    func(context.Context, node) error
 }
 
-// The silent faults may outlast watchstream's stall timeout, so that it has to move.
+// The silent faults may outlast the 15 s within which watchstream leaves a member.
 var injuries = []injury{
 	{"drop", 0, func(n node) { n.link.Drop() }, simply(func(node) {})},
 	{"delay", 2 * time.Second, func(n node) { n.link.SetDelay(50 * time.Millisecond) }, simply(func(n node) { n.link.SetDelay(0) })},
 	{"lag", 2 * time.Second, func(n node) { n.member.Lag(300 * time.Millisecond) }, simply(func(n node) { n.member.Lag(0) })},
 	{"restart", time.Second, func(n node) { n.member.Stop() }, func(ctx context.Context, n node) error { return n.member.Restart(ctx) }},
-	{"partition", 10 * time.Second, func(n node) { n.member.Partition() }, simply(func(n node) { n.member.Heal() })},
-	{"blackhole", 10 * time.Second, func(n node) { n.link.Blackhole() }, simply(func(n node) { n.link.Heal() })},
+	{"partition", 20 * time.Second, func(n node) { n.member.Partition() }, simply(func(n node) { n.member.Heal() })},
+	{"blackhole", 20 * time.Second, func(n node) { n.link.Blackhole() }, simply(func(n node) { n.link.Heal() })},
 }
 
 func simply(cure func(node)) func(context.Context, node) error {
