@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"reflect"
+	"slices"
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -60,7 +61,7 @@ func New(cli *clientv3.Client, opts ...Option) (*Watcher, error) {
 	if err != nil {
 		return nil, err
 	}
-	callOpts := clientcompat.CallOptions(cli)
+	callOpts := slices.Concat(clientcompat.CallOptions(cli), clientcompat.CodecOptions())
 	w := newWatcher(s, route.ForClient(cli, callOpts))
 	w.engines.HasPassword = cli.Username != "" && cli.Password != ""
 	for _, opt := range callOpts {

@@ -28,12 +28,15 @@ func BenchmarkOpenFar(b *testing.B) {
 }
 
 func (s *server) timeOpening(endpoint string, n int) map[client]time.Duration {
-	return inTurn(*rounds, []client{stock, ours, bare}, func(who client) (took time.Duration) {
+	return inTurn(*rounds, []client{stock, ours, bare, awaited}, func(who client) (took time.Duration) {
 		cli := s.dial(who, endpoint)
 		defer s.hangUp(cli)
-		if who == bare {
-			took = openBare(s.b, cli, n)
-		} else {
+		switch who {
+		case bare:
+			took = openBare(s.b, cli, n, key, func() {})
+		case awaited:
+			took = openAwaited(s.b, cli, n)
+		default:
 			took = spread(n, callers, func(i int) { cli.Watch(s.b.Context(), key(i)) })
 		}
 		require.Equal(s.b, n, s.tell("count"))
@@ -41,8 +44,8 @@ func (s *server) timeOpening(endpoint string, n int) map[client]time.Duration {
 	})
 }
 
-// openBare sends all the creates without waiting for any.
-func openBare(b *testing.B, cli *clientv3.Client, n int) time.Duration {
+// openBare sends a create for each key as fast as it can get them.
+func openBare(b *testing.B, cli *clientv3.Client, n int, key func(int) string, answered func()) time.Duration {
 	start := time.Now()
 	stream, err := pb.NewWatchClient(cli.ActiveConnection()).Watch(cli.Ctx())
 	require.NoError(b, err)
@@ -59,8 +62,33 @@ func openBare(b *testing.B, cli *clientv3.Client, n int) time.Duration {
 		if _, err := stream.Recv(); err != nil {
 			b.Fatal(err)
 		}
+		answered()
 	}
 	return time.Since(start)
+}
+
+// openAwaited is the least that any Watcher must do. It keeps nothing of a watch.
+func openAwaited(b *testing.B, cli *clientv3.Client, n int) time.Duration {
+	type call struct {
+		key    string
+		answer sync.WaitGroup
+	}
+	unsent, sent := make(chan *call, callers), make(chan *call, callers)
+	var calling sync.WaitGroup
+	defer calling.Wait()
+	calling.Go(func() {
+		spread(n, callers, func(i int) {
+			c := &call{key: key(i)}
+			c.answer.Add(1)
+			unsent <- c
+			c.answer.Wait()
+		})
+	})
+	return openBare(b, cli, n, func(int) string {
+		c := <-unsent
+		sent <- c
+		return c.key
+	}, func() { (<-sent).answer.Done() })
 }
 
 func BenchmarkReconnect(b *testing.B) {

@@ -23,6 +23,8 @@ const (
 	ours
 	// bare is a gRPC stream with no client around it, which is the limit.
 	bare
+	// awaited is a bare stream whose callers each wait for their answer, as Watch must.
+	awaited
 )
 
 func median[T cmp.Ordered](values []T) T {
@@ -72,11 +74,15 @@ func addRow(work, stock, ours, ratio string) {
 }
 
 func addTimes(work string, times map[client]time.Duration) {
-	ratio := fmt.Sprintf("%.2fx faster", float64(times[stock])/float64(times[ours]))
-	if limit, ok := times[bare]; ok {
-		ratio += fmt.Sprintf("; %.2fx the bare stream's %s", float64(times[ours])/float64(limit), short(limit))
+	addRow(work, short(times[stock]), short(times[ours]), fmt.Sprintf("%.2fx faster", float64(times[stock])/float64(times[ours])))
+	for _, limit := range []struct {
+		who  client
+		name string
+	}{{bare, "a bare stream"}, {awaited, "a bare stream whose callers wait"}} {
+		if took, ok := times[limit.who]; ok {
+			addRow(fmt.Sprintf("  %s: %s", limit.name, short(took)), "", "", fmt.Sprintf("%.2fx as long", float64(times[ours])/float64(took)))
+		}
 	}
-	addRow(work, short(times[stock]), short(times[ours]), ratio)
 }
 
 // short rounds d to three digits.

@@ -48,25 +48,28 @@ func (r Request) Proto() *pb.WatchRequest {
 			ProgressRequest: &pb.WatchProgressRequest{},
 		}}
 	default:
-		return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: r.create()}}
+		return r.create()
 	}
 }
 
-func (r Request) create() *pb.WatchCreateRequest {
-	c := &pb.WatchCreateRequest{
-		WatchId:        r.ID,
-		Key:            []byte(r.Spec.Key),
-		RangeEnd:       []byte(r.Spec.End),
-		StartRevision:  r.Start,
-		PrevKv:         r.Spec.PrevKV,
-		Fragment:       r.Spec.Fragment,
-		ProgressNotify: r.Spec.ProgressNotify,
-	}
+// create makes its three structs in one allocation, as opening is bound by the CPU.
+func (r Request) create() *pb.WatchRequest {
+	m := new(struct {
+		request pb.WatchRequest
+		union   pb.WatchRequest_CreateRequest
+		create  pb.WatchCreateRequest
+	})
+	c := &m.create
+	m.request.RequestUnion, m.union.CreateRequest = &m.union, c
+
+	c.WatchId, c.StartRevision = r.ID, r.Start
+	c.Key, c.RangeEnd = []byte(r.Spec.Key), []byte(r.Spec.End)
+	c.PrevKv, c.Fragment, c.ProgressNotify = r.Spec.PrevKV, r.Spec.Fragment, r.Spec.ProgressNotify
 	if r.Spec.FilterPut {
 		c.Filters = append(c.Filters, pb.WatchCreateRequest_NOPUT)
 	}
 	if r.Spec.FilterDelete {
 		c.Filters = append(c.Filters, pb.WatchCreateRequest_NODELETE)
 	}
-	return c
+	return &m.request
 }
