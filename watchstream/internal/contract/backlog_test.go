@@ -31,9 +31,9 @@ func fill(t *testing.T, kv clientv3.KV, key string, n, size int) (revisions []in
 	return revisions
 }
 
-func awaitPaused(t *testing.T, w *watchstream.Watcher, n int) {
+func awaitPaused(t *testing.T, w *watchstream.Watcher) {
 	t.Helper()
-	eventually(t, "a pause", func() bool { return w.Stats().PausedWatches == n })
+	eventually(t, "a pause", func() bool { return w.Stats().PausedWatches == 1 })
 }
 
 func TestASlowConsumerIsPausedAndLosesNothing(t *testing.T) {
@@ -81,7 +81,7 @@ func TestARevisionLargerThanTheBudgetGetsThrough(t *testing.T) {
 		for w.Stats().PausedWatches == 0 && len(revisions) < 100 { // kine sends several at once
 			revisions = append(revisions, x.put("/k", ""))
 		}
-		awaitPaused(x.T, w, 1)
+		awaitPaused(x.T, w)
 		expect(x.T, ch, revisions...)
 	})
 }
@@ -92,7 +92,7 @@ func TestAPausedWatchWhoseHistoryIsGoneGetsItsBacklogAndThenTheError(t *testing.
 	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(mib))
 	slow := w.Watch(t.Context(), "/k")
 	revisions := fill(t, c.Client(), "/k", 20, 256*kib)
-	awaitPaused(t, w, 1)
+	awaitPaused(t, w)
 	twin := w.Watch(t.Context(), "/k")
 	compact(t, c)
 
@@ -145,7 +145,7 @@ func TestACatchUpTooLargeToReceiveEndsOnlyThePausedWatch(t *testing.T) {
 	}}, watchstream.WithBacklogBudget(mib))
 	slow, other := w.Watch(t.Context(), "/k"), w.Watch(t.Context(), "/other")
 	revisions := fill(t, c.Client(), "/k", 20, 256*kib)
-	awaitPaused(t, w, 1)
+	awaitPaused(t, w)
 	expect(t, slow, revisions[:5]...)
 	require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, slow)))
 	expect(t, other, put(t, c.Client(), "/other", ""))
@@ -161,7 +161,7 @@ func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {
 	_, w := connect(t, c, via(proxy.Endpoint()), watchstream.WithBacklogBudget(mib))
 	slow := w.Watch(t.Context(), "/k")
 	revisions := append(fill(t, c.Client(), "/k", 6, 300*kib), fill(t, c.Client(), "/k", 2300, 1)...)
-	awaitPaused(t, w, 1)
+	awaitPaused(t, w)
 	expect(t, slow, revisions...)
 }
 
@@ -181,7 +181,7 @@ func TestSoakASlowConsumerOf750MiB(t *testing.T) {
 	_, w := connect(t, c, nil)
 	ch := w.Watch(t.Context(), "/k")
 	revisions := fill(t, c.Client(), "/k", 750, mib)
-	awaitPaused(t, w, 1)
+	awaitPaused(t, w)
 	holding := liveHeap()
 	for len(revisions) > 0 {
 		for _, ev := range next(t, ch).Events {

@@ -201,5 +201,5 @@ func TestAWatchOutlivesARestart(t *testing.T) {
 	ch := w.Watch(t.Context(), "/k")
 	before := put(t, c.Client(), "/k", "")
 	require.NoError(t, c.Member(0).Restart(bounded(t)))
-	expect(t, ch, before, putSomehow(t, c.Client(), "/k"))
+	expect(t, ch, before, putSomehow(t, c.Client()))
 }

@@ -154,7 +154,7 @@ func TestAPartitionedMemberIsLeft(t *testing.T) {
 
 		member.Partition()
 		healed := healsInTime(t)
-		expect(t, ch, putSomehow(t, majority, "/k"), putSomehow(t, majority, "/k"))
+		expect(t, ch, putSomehow(t, majority), putSomehow(t, majority))
 		healed()
 	})
 }
@@ -180,7 +180,7 @@ func TestAMemberThatStaysBehindIsLeft(t *testing.T) {
 	majority := clientBeside(t, c, member)
 	member.Lag(time.Minute)
 	healed := healsInTime(t)
-	expect(t, ch, putSomehow(t, majority, "/k"))
+	expect(t, ch, putSomehow(t, majority))
 	healed()
 }
 
@@ -228,7 +228,7 @@ func TestWithNowhereToGoAStreamSaysSoAndKeepsTrying(t *testing.T) {
 
 			heal := fault(c.Member(0), link)
 			noticed := healsInTime(t)
-			rev := putSomehow(t, majority, "/k")
+			rev := putSomehow(t, majority)
 			eventually(t, "a warning", func() bool { return logs.FilterMessage("watch stream stalled").Len() == 1 })
 			noticed()
 			require.Equal(t, 1, w.Stats().StalledStreams)
@@ -295,11 +295,11 @@ func TestALaggingMemberIsNoRollback(t *testing.T) {
 	lagging.Lag(2 * time.Second)
 	cli, w := connect(t, c, via(c.Member(1).Endpoint()))
 	ch := w.Watch(t.Context(), "/k")
-	expect(t, ch, putSomehow(t, majority, "/k"))
+	expect(t, ch, putSomehow(t, majority))
 
 	cli.SetEndpoints(lagging.Endpoint())
 	require.NoError(t, c.Member(1).Restart(bounded(t)))
-	expect(t, ch, putSomehow(t, majority, "/k"))
+	expect(t, ch, putSomehow(t, majority))
 	require.Positive(t, w.Stats().Reconnects)
 }
 

@@ -86,14 +86,14 @@ func TestKeepOnlyRequireLeaderEndsWithoutALeader(t *testing.T) {
 		expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(old)), old)
 
 		c.Member(0).Heal()
-		expect(t, plain, putSomehow(t, c.Client(), "/k"))
+		expect(t, plain, putSomehow(t, c.Client()))
 	})
 }
 
-// putSomehow writes key once, on a cluster that may be electing a leader.
-func putSomehow(t *testing.T, kv clientv3.KV, key string) (rev int64) {
+// putSomehow writes /k once, on a cluster that may be electing a leader.
+func putSomehow(t *testing.T, kv clientv3.KV) (rev int64) {
 	t.Helper()
-	value := time.Now().String()
+	key, value := "/k", time.Now().String()
 	eventually(t, "a write", func() bool {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
