@@ -68,7 +68,8 @@ func New(ctx context.Context, cli *clientv3.Client, prefix string, opts ...Optio
 }
 
 // Stop ends the informer and waits for its goroutines, but for no reader or
-// subscriber. It is idempotent. Snapshots that were handed out stay valid.
+// subscriber. A watch that is still opening gets up to a second to finish. Stop
+// is idempotent. Snapshots that were handed out stay valid.
 func (inf *Informer) Stop() {
 	inf.cancel(ErrStopped)
 	inf.running.Wait()

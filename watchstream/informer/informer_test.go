@@ -43,15 +43,21 @@ func TestPagesArePinnedToOneRevisionAndTheWatchContinuesFromIt(t *testing.T) {
 	require.False(t, second.Diff)
 }
 
-func TestPagesShrinkToTheClientsMessageLimit(t *testing.T) {
-	t.Parallel()
-	f := sharedFixture(t)
-	var ops []clientv3.Op
+func smallMessages(cfg *clientv3.Config) { cfg.MaxCallRecvMsgSize, cfg.MaxCallSendMsgSize = 5000, 5000 }
+
+// largePuts fit smallMessages one by one, but not together.
+func largePuts() (ops []clientv3.Op) {
 	for i := range 20 {
 		ops = append(ops, put(fmt.Sprint(i), strings.Repeat("x", 1000)))
 	}
-	f.write(ops...)
-	inf := f.start(f.client(ours, func(cfg *clientv3.Config) { cfg.MaxCallRecvMsgSize, cfg.MaxCallSendMsgSize = 5000, 5000 }))
+	return ops
+}
+
+func TestPagesShrinkToTheClientsMessageLimit(t *testing.T) {
+	t.Parallel()
+	f := sharedFixture(t)
+	f.write(largePuts()...)
+	inf := f.start(f.client(ours, smallMessages))
 	require.Equal(t, 20, f.read(inf).Len())
 }
 

@@ -9,6 +9,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/watchstream"
 )
@@ -98,11 +100,12 @@ func (o *owner) follow(e *epoch) error {
 		o.retry.sleep(e.ctx)
 
 		// A new watch knows nothing of the cluster that the old one saw.
+		seen := o.store.current() // A check may have taken it past applied.
 		header, err := o.remote.header(e.ctx)
 		if err != nil {
 			e.end(err)
 		}
-		if err != nil || !o.applied.verify(header) {
+		if err != nil || !seen.verify(header) {
 			return context.Cause(e.ctx)
 		}
 		w = newWatch(e.ctx)
@@ -112,13 +115,13 @@ func (o *owner) follow(e *epoch) error {
 
 func needsList(err error) bool {
 	return errors.Is(err, rpctypes.ErrCompacted) || errors.Is(err, watchstream.ErrClusterChanged) ||
-		errors.Is(err, errDiverged) || errors.Is(err, errOvertaken)
+		errors.Is(err, errDiverged) || errors.Is(err, errOvertaken) ||
+		status.Code(err) == codes.ResourceExhausted // A response that is too large would only come again.
 }
 
 // consume applies one watch's responses, and returns why it ended.
 func (o *owner) consume(w *watch) error {
-	r := o.remote
-	responses := r.watcher.Watch(w.ctx, r.start, clientv3.WithRange(r.end), clientv3.WithRev(o.applied.revision+1))
+	responses := w.open(o.remote, o.applied.revision+1)
 	for {
 		select {
 		case resp, ok := <-responses:

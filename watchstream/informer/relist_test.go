@@ -192,3 +192,34 @@ func TestAnEventThatRevealsALostOneCausesARelist(t *testing.T) {
 		})
 	}
 }
+
+func TestARollbackBehindWhatReadersSawIsNoticedWhenTheWatchResumes(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, embedtest.Start(t))
+	f.write(put("a", "1"))
+	backup, err := f.cluster.Snapshot(f.ctx)
+	require.NoError(t, err)
+	tap := newTap(f.client(stock))
+	tap.old = true
+	inf := f.start(tap.client())
+	f.write(elsewhere)
+	f.reach(inf, f.write(elsewhere)) // by a check, which leaves the watch's revision behind
+
+	require.NoError(t, f.cluster.Restore(f.ctx, backup))
+	tap.inject <- failure
+	f.until("the next watch", func() bool { return tap.watches.Load() == 2 })
+	f.write(put("a", "2"))
+	f.write(elsewhere)
+	f.requireTrue(f.read(inf), "a=2")
+}
+
+func TestARevisionOverTheClientsMessageLimitIsListed(t *testing.T) {
+	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
+		f := sharedFixture(t)
+		sub := f.subscribe(f.start(f.client(kind, smallMessages)))
+		sub.expect()
+		f.write(largePuts()...)
+		u, _ := sub.next()
+		require.Equal(t, 20, u.Snapshot.Len())
+	})
+}

@@ -15,6 +15,10 @@ import (
 const (
 	streamKey = "watchstream-informer"
 
+	// openGrace is how long a watch that has ended may go on opening. etcd's
+	// Watcher never closes the stream of a watch that is cancelled half open.
+	openGrace = time.Second
+
 	probeTimeout = time.Second
 	// While progress goes unanswered, it is requested only unansweredLimit
 	// times in each probeInterval: grpc-proxy logs an error for every request.
@@ -52,6 +56,21 @@ func newWatch(ctx context.Context) *watch {
 	return w
 }
 
+// open watches the prefix from a revision until w ends.
+func (w *watch) open(r *remote, revision int64) clientv3.WatchChan {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(w.ctx))
+	opened := make(chan struct{})
+	defer close(opened)
+	context.AfterFunc(w.ctx, func() {
+		defer cancel()
+		select {
+		case <-opened:
+		case <-time.After(openGrace):
+		}
+	})
+	return r.watcher.Watch(ctx, r.start, clientv3.WithRange(r.end), clientv3.WithRev(revision))
+}
+
 // requestProgress asks for progress if it can be trusted and may be answered.
 // Where it can overtake events it is not even requested, because etcd's own
 // Watcher would resume from it and lose them.
@@ -68,6 +87,9 @@ func (w *watch) requestProgress(r *remote) {
 		}
 		w.unanswered++
 	}
+	if w.ctx.Err() != nil {
+		return // etcd's Watcher would open a stream for the request, and never close it.
+	}
 	ctx, cancel := context.WithTimeout(w.ctx, probeTimeout)
 	defer cancel()
 	_ = r.watcher.RequestProgress(ctx) // A failure is as good as silence, which the chaser expects.
@@ -79,7 +101,8 @@ func (w *watch) requestProgress(r *remote) {
 // and events, for its revision. It has its own stream because etcd's Watcher
 // passes a refusal on to the other watches of a stream.
 func (w *watch) probe(r *remote) {
-	ctx, cancel := context.WithTimeout(withOwnStream(w.ctx), probeTimeout)
+	// Ending w must not cancel the probe half open: see openGrace.
+	ctx, cancel := context.WithTimeout(withOwnStream(context.WithoutCancel(w.ctx)), probeTimeout)
 	defer cancel()
 	key := r.start + "?" // never "\x00", which as an end means no bound
 	resp := <-r.watcher.Watch(ctx, key, clientv3.WithRange(key), clientv3.WithRev(-1))
