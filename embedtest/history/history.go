@@ -125,16 +125,17 @@ func (h *History) sync(ctx context.Context) (current int64, err error) {
 // A watch is open until its context ends or it delivers an error. Call Wait
 // before closing the Watcher.
 func (h *History) Wait(ctx context.Context) error {
+	behind := h.openWatches()
 	target, err := h.awaitTruth(ctx)
 	if err != nil {
 		return errors.Join(err, h.Report().Err())
 	}
-	behind := h.sweep()
 	caughtUp := func(w *Watch) bool {
 		h.mu.Lock()
 		defer h.mu.Unlock()
 		w.check()
-		return w.finished() || w.firstOwed() > target
+		// A watch that shares ctx ends with it, and that is no excuse.
+		return w.finished() && ctx.Err() == nil || w.firstOwed() > target
 	}
 	for {
 		if behind = slices.DeleteFunc(behind, caughtUp); len(behind) == 0 || !pause(ctx) {
@@ -148,6 +149,12 @@ func (h *History) Wait(ctx context.Context) error {
 		h.mu.Unlock()
 	}
 	return h.Report().Err()
+}
+
+func (h *History) openWatches() []*Watch {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.DeleteFunc(slices.Collect(maps.Keys(h.watches)), (*Watch).finished)
 }
 
 // awaitTruth returns the store's current revision, once all up to it is known.
@@ -198,22 +205,19 @@ func (h *History) Report() Report {
 	return h.tally.report()
 }
 
-// sweep checks what can be checked, drops finished watches and returns the
-// rest. It lets go of the lock between watches, so as not to delay the run.
-func (h *History) sweep() []*Watch {
+// sweep checks what can be checked and drops finished watches. It lets go of
+// the lock between watches, so as not to delay the run.
+func (h *History) sweep() {
 	h.mu.Lock()
 	watches := slices.Collect(maps.Keys(h.watches))
 	h.mu.Unlock()
-	return slices.DeleteFunc(watches, func(w *Watch) bool {
+	for _, w := range watches {
 		h.mu.Lock()
-		defer h.mu.Unlock()
-		w.check()
-		if !w.finished() || len(w.unchecked) > 0 {
-			return false
+		if w.check(); w.finished() && len(w.unchecked) == 0 {
+			delete(h.watches, w)
 		}
-		delete(h.watches, w)
-		return true
-	})
+		h.mu.Unlock()
+	}
 }
 
 // pause reports whether ctx outlasted one poll interval.

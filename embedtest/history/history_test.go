@@ -140,6 +140,32 @@ func TestWaitReportsAWatchBehindABlackHole(t *testing.T) {
 	require.Empty(t, r.verdict(), "it came after all")
 }
 
+// afterGet calls then once each read has been answered.
+type afterGet struct {
+	clientv3.KV
+	then func()
+}
+
+func (kv *afterGet) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	defer kv.then()
+	return kv.KV.Get(ctx, key, opts...)
+}
+
+func TestADeadlineThatWaitSharesWithAWatchExcusesNoLoss(t *testing.T) {
+	cli := embedtest.Start(t).Client()
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	store := &afterGet{cli, func() {}}
+	h, err := history.New(ctx, store, "p/")
+	require.NoError(t, err)
+	h.Watch(ctx, mute{}, "p/a")
+	_, err = h.KV(cli).Put(ctx, "p/a", "v")
+	require.NoError(t, err)
+
+	store.then = cancel
+	require.ErrorContains(t, h.Wait(ctx), "1 lost")
+}
+
 // hanging blocks each write until its context ends.
 type hanging struct {
 	clientv3.KV
