@@ -4,6 +4,8 @@ package main
 
 import (
 	"bytes"
+	"context"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,6 +15,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
 )
 
 // isolate gives the command and all its descendants a process group, as a shell does.
@@ -82,6 +86,35 @@ func TestARunThatIsKilledIsAnErrorAndLeavesNoFolder(t *testing.T) {
 		}
 	}
 	require.Contains(t, in.finish(t, exitFailed).stdout.String(), "ended without a result (signal: killed)")
+}
+
+// A stalledLogin is a cluster that takes connections but answers no login.
+type stalledLogin struct {
+	pb.UnimplementedAuthServer
+	asked context.CancelFunc
+}
+
+func (s *stalledLogin) Authenticate(ctx context.Context, _ *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
+	s.asked()
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func TestCtrlCEndsALoginThatGetsNoAnswer(t *testing.T) {
+	t.Parallel()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	waiting, asked := context.WithTimeout(t.Context(), patience)
+	defer asked()
+	cluster := grpc.NewServer()
+	pb.RegisterAuthServer(cluster, &stalledLogin{asked: asked})
+	go func() { _ = cluster.Serve(l) }()
+	defer cluster.Stop()
+
+	in := start(t, nil, "--endpoints", l.Addr().String(), "--user", user+":"+password, "--dial-timeout", "1h")
+	<-waiting.Done()
+	in.pressCtrlC(t)
+	in.finish(t, exitInterrupted).refusal(t, "interrupted")
 }
 
 func TestCtrlCOnARealClusterRemovesOnlyTheSessionsKeys(t *testing.T) {

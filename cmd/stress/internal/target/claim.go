@@ -40,7 +40,7 @@ func Acquire(ctx context.Context, config Config, prefix string) (*Claim, error) 
 	if err := reach(ctx, config); err != nil {
 		return nil, fmt.Errorf("cannot connect to %s: %w", strings.Join(config.Endpoints, ","), err)
 	}
-	client, err := config.NewClient()
+	client, err := logIn(ctx, config)
 	if err != nil {
 		return nil, fmt.Errorf("cannot log in as %q: %w", config.User, err)
 	}
@@ -56,6 +56,13 @@ func Acquire(ctx context.Context, config Config, prefix string) (*Claim, error) 
 		c.ServerVersion = s.GetVersion()
 	}
 	return c, nil
+}
+
+// logIn gives up when ctx ends. The client outlives ctx, to clean up after Ctrl-C.
+func logIn(ctx context.Context, config Config) (*clientv3.Client, error) {
+	life, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer context.AfterFunc(ctx, giveUp)()
+	return config.newClient(life)
 }
 
 // reach makes a call that does not wait for a connection. etcd's own calls do,

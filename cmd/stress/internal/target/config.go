@@ -3,6 +3,7 @@
 package target
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -118,11 +119,17 @@ func (c Config) TLS() (*tls.Config, error) {
 
 // NewClient returns a stock client that has logged in, if there is a user.
 func (c Config) NewClient(opts ...grpc.DialOption) (*clientv3.Client, error) {
+	return c.newClient(context.Background(), opts...)
+}
+
+// newClient returns a client that works until life ends.
+func (c Config) newClient(life context.Context, opts ...grpc.DialOption) (*clientv3.Client, error) {
 	tlsConfig, err := c.TLS()
 	if err != nil {
 		return nil, err
 	}
 	return clientv3.New(clientv3.Config{
+		Context:     life,
 		Endpoints:   c.Endpoints,
 		TLS:         tlsConfig,
 		Username:    c.User,
