@@ -74,8 +74,12 @@ func (r *Router) Survey(ctx, streamCtx context.Context, c Complaint) Verdict {
 
 func judge(symptom liveness.Symptom, findings []finding) Verdict {
 	streamWorks := symptom == liveness.Behind || symptom == liveness.Isolated
-	if slices.ContainsFunc(findings, func(f finding) bool { return f.clogged || (streamWorks && f.same && f.healthy) }) {
-		return Verdict{Unfounded: true}
+	noneHealthy := !slices.ContainsFunc(findings, func(f finding) bool { return f.healthy })
+	for _, f := range findings {
+		slowLink := f.clogged && (f.healthy || noneHealthy) // and not a member that is stuck
+		if slowLink || (streamWorks && f.same && f.healthy) {
+			return Verdict{Unfounded: true}
+		}
 	}
 	for _, acceptable := range []func(finding) bool{
 		func(f finding) bool { return f.healthy && !f.same },
