@@ -104,7 +104,6 @@ func TestEachWatchGetsOnlyItsOwnError(t *testing.T) {
 
 		require.NotErrorIs(x, ending(x.T, x.watch("/b", clientv3.WithRange("/a"))), rpctypes.ErrCompacted)
 		requireSame(x.T, rpctypes.ErrCompacted, ending(x.T, x.watch("/other", clientv3.WithRev(old))))
-		requireSame(x.T, rpctypes.ErrCompacted, ending(x.T, x.watch("/other", clientv3.WithRev(-1))))
 		expect(x.T, healthy, x.put("/k", ""))
 		x.awaitWatchers(1)
 		cancel()

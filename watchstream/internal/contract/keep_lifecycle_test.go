@@ -67,6 +67,17 @@ func TestKeepARefusedWatchEndsWithAnError(t *testing.T) {
 	})
 }
 
+func TestKeepANegativeRevisionGetsTheServersOwnAnswer(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		err := ending(x.T, x.watch("/k", clientv3.WithRange("/k"), clientv3.WithRev(-1)))
+		if x.server == "etcd-3.4" {
+			require.ErrorContains(x, err, "range is empty")
+		} else {
+			require.ErrorContains(x, err, rpctypes.ErrCompacted.Error())
+		}
+	})
+}
+
 func TestKeepABrokenConnectionIsRetried(t *testing.T) {
 	keep(t, except{"inprocess": noLink}, func(x *target) {
 		ch := x.watch("/k")

@@ -12,8 +12,6 @@ package engine
 import (
 	"slices"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
 )
@@ -74,13 +72,13 @@ func New(config *Config, host Host) *Engine {
 // Subscribe starts sub from the given revision, or from the present if that is 0.
 // From here on sink hears of it, until it ends or is cancelled.
 func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec Spec, revision int64) {
-	*sub = Subscriber{sink: sink, cursor: revision - 1, progressCalls: e.progressCalls}
-	e.count(+1)
-	if revision < 0 {
-		e.end(sub, Ending{Err: rpctypes.ErrCompacted}) // as etcd would answer
-	} else {
-		e.unsentFeed(spec, sub.cursor).attach(sub)
+	*sub = Subscriber{sink: sink, cursor: now, progressCalls: e.progressCalls}
+	if revision != 0 {
+		// A negative one is for the server to refuse: callers tell servers apart by how it does.
+		sub.cursor = max(revision, -1) - 1
 	}
+	e.count(+1)
+	e.unsentFeed(spec, sub.cursor).attach(sub)
 	e.flush(nil)
 }
 
@@ -105,9 +103,7 @@ func (e *Engine) count(watches int) {
 }
 
 func (e *Engine) end(sub *Subscriber, ending Ending) {
-	if sub.feed != nil {
-		e.detach(sub)
-	}
+	e.detach(sub)
 	e.count(-1)
 	sub.sink.End(ending)
 }

@@ -65,7 +65,7 @@ func (z *fuzzer) step() {
 		z.sinks = append(z.sinks, s)
 		kind := z.next(8)
 		s.refuses = kind&4 != 0
-		z.engine.Subscribe(&s.sub, s, engine.Spec{Key: "k", Fragment: kind&1 != 0, ProgressNotify: kind&2 != 0}, z.next(8))
+		z.engine.Subscribe(&s.sub, s, engine.Spec{Key: "k", Fragment: kind&1 != 0, ProgressNotify: kind&2 != 0}, (z.next(8)+1)%8-1)
 	case op == 1:
 		z.stream.Take(nil)
 	case op == 2:

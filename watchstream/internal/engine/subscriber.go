@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"math"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
@@ -9,7 +11,7 @@ import (
 )
 
 // now is the cursor of a watch from the present, until the server says when that is.
-const now = -1
+const now = math.MinInt64
 
 // Subscriber is the engine's record of one Watch call. The caller allocates it.
 type Subscriber struct {
