@@ -18,6 +18,8 @@ const (
 	progressTick = 100 * time.Millisecond
 	// sendGrace is how long Recv has to say why a Send failed.
 	sendGrace = time.Second
+	// maxOpenDoublings caps the time limit on opening, at 192 s by default.
+	maxOpenDoublings = 4
 )
 
 // session is the life of one gRPC stream: a receiver that waits for nothing but Recv,
@@ -52,14 +54,19 @@ func (s *stream) startSession(link *route.Link, delay time.Duration) *session {
 }
 
 // open has a time limit, because logging in may never return: etcd's client retries a
-// refused login by recursion.
+// refused login by recursion. The limit grows, so that a login that is only slow succeeds.
 func (ss *session) open(ctx context.Context) (*route.Link, error) {
-	w := ss.stream.watcher
-	if w.stallTimeout > 0 {
-		defer time.AfterFunc(2*w.stallTimeout, func() { ss.cancel(errOpenTimeout) }).Stop()
+	s := ss.stream
+	if timeout := s.watcher.stallTimeout; timeout > 0 {
+		limit := max(timeout, timeout<<(1+s.abandonedOpens)) // max, should it overflow
+		defer time.AfterFunc(limit, func() { ss.cancel(errOpenTimeout) }).Stop()
 	}
-	link, err := w.router.Open(ctx)
-	if err != nil && ctx.Err() != nil {
+	link, err := s.watcher.router.Open(ctx)
+	switch {
+	case err == nil:
+		s.abandonedOpens = 0
+	case ctx.Err() != nil:
+		s.abandonedOpens = min(s.abandonedOpens+1, maxOpenDoublings)
 		err = context.Cause(ctx)
 	}
 	return link, err

@@ -18,6 +18,8 @@ type stream struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	backoff backoff
+	// abandonedOpens counts those in a row. Sessions use it, one after another.
+	abandonedOpens int
 
 	// Both have room for one signal, so that giving it never blocks.
 	wake, established chan struct{}

@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -154,14 +155,44 @@ func TestACatchUpTooLargeToReceiveEndsOnlyThePausedWatch(t *testing.T) {
 func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
-	proxy, err := c.NewProxy()
-	require.NoError(t, err)
-	// The proxy merges a catch-up too early into the watch of another client.
-	dial(t, clientv3.Config{Endpoints: []string{proxy.Endpoint()}}).Watch(t.Context(), "/k")
-	_, w := connect(t, c, via(proxy.Endpoint()), watchstream.WithBacklogBudget(mib))
+	w := watcherBesideAnotherOnAProxy(t, c, watchstream.WithBacklogBudget(mib))
 	slow := w.Watch(t.Context(), "/k")
 	revisions := append(fill(t, c.Client(), "/k", 6, 300*kib), fill(t, c.Client(), "/k", 2300, 1)...)
 	awaitPaused(t, w)
+	expect(t, slow, revisions...)
+}
+
+func TestACatchUpThatTheProxyJoinsToAnEarlierOneSkipsNothing(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	w := watcherBesideAnotherOnAProxy(t, c)
+	revisions := fill(t, c.Client(), "/k", 1500, 1)
+	earlier := w.Watch(t.Context(), "/k", clientv3.WithRev(revisions[0]))
+	later := w.Watch(t.Context(), "/k", clientv3.WithRev(revisions[900]))
+	expect(t, earlier, revisions...)
+	expect(t, later, revisions[900:]...)
+}
+
+// watcherBesideAnotherOnAProxy sets up a proxy on which another client watches /k. The
+// proxy merges a catch-up of that key into that client's watch too early.
+func watcherBesideAnotherOnAProxy(t *testing.T, c *embedtest.Cluster, opts ...watchstream.Option) *watchstream.Watcher {
+	proxy, err := c.NewProxy()
+	require.NoError(t, err)
+	dial(t, clientv3.Config{Endpoints: []string{proxy.Endpoint()}}).Watch(t.Context(), "/k")
+	_, w := connect(t, c, via(proxy.Endpoint()), opts...)
+	return w
+}
+
+func TestAPausedWatchCatchesUpOverASlowLink(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	link := newLink(t, c.Member(0).Endpoint())
+	_, w := connect(t, c, append(via(link.Endpoint()), func(cfg *clientv3.Config) { cfg.MaxCallRecvMsgSize = 4 * mib }),
+		watchstream.WithBacklogBudget(mib), watchstream.WithStallTimeout(900*time.Millisecond))
+	slow := w.Watch(t.Context(), "/k")
+	revisions := fill(t, c.Client(), "/k", 26, 256*kib)
+	awaitPaused(t, w)
+	link.SetRate(600 * kib) // so that one fragment is a long silence
 	expect(t, slow, revisions...)
 }
 

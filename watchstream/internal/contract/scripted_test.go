@@ -13,6 +13,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/proxy/grpcproxy/adapter"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -219,6 +220,35 @@ func TestAPassingFailureToLogInEndsNothing(t *testing.T) {
 		w := watchstream.NewFromWatchClient(login, watchstream.WithStallTimeout(0))
 		defer func() { require.NoError(t, w.Close()) }()
 		expect(t, w.Watch(t.Context(), "/k"), 2)
+	})
+}
+
+// slowLogin takes its time to open a stream, and never opens the first.
+type slowLogin struct {
+	pb.WatchClient
+	tries *atomic.Int64
+}
+
+func (s slowLogin) Watch(ctx context.Context, opts ...grpc.CallOption) (pb.Watch_WatchClient, error) {
+	var done <-chan time.Time
+	if s.tries.Add(1) > 1 {
+		done = time.After(time.Minute)
+	}
+	select {
+	case <-done:
+		return s.WatchClient.Watch(ctx, opts...)
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func TestALoginThatHangsIsGivenUpAndASlowOneGivenTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := watchstream.NewFromWatchClient(slowLogin{adapter.WatchServerToWatchClient(script{run: (*scene).idle}), new(atomic.Int64)})
+		defer func() { require.NoError(t, w.Close()) }()
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
+		defer cancel()
+		require.True(t, next(t, w.Watch(ctx, "/k", clientv3.WithCreatedNotify())).Created)
 	})
 }
 

@@ -78,22 +78,18 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h Header) {
 	if len(events) == 0 {
 		return
 	}
-	suspect := s.proxyMaySkip(f, events, h)
 	s.deliver(f, events, h)
-	if suspect {
+	if s.proxyMaySkip(events, h) {
 		s.engine.requeue(f)
 	}
 }
 
-// catchUpBatch is the most revisions that etcd sends to a watch in one response.
-const catchUpBatch = 1000
-
 // proxyMaySkip reports whether events may be only the first batch of a catch-up through
 // grpc-proxy. The proxy takes that batch's header for its position, and if another client
 // watches the same range, it silently skips the rest. A new watch from the cursor does not.
-func (s *Stream) proxyMaySkip(f *feed, events []*mvccpb.Event, h Header) bool {
+func (s *Stream) proxyMaySkip(events []*mvccpb.Event, h Header) bool {
 	viaProxy := s.conn.dialect == Foreign && h.MemberID != 0
-	return viaProxy && h.Revision > events[len(events)-1].Kv.ModRevision && h.Revision-f.cursor > catchUpBatch
+	return viaProxy && h.Revision > events[len(events)-1].Kv.ModRevision
 }
 
 // wellFormed reports whether events are complete and follow held in order.

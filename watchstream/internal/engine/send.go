@@ -101,11 +101,17 @@ func (s *Stream) sendCreate(f *feed) Request {
 	f.id = c.id
 	s.sent(c)
 
-	r := Request{Kind: Create, ID: c.id, Spec: f.spec}
+	r := Request{Kind: Create, ID: c.id, Spec: f.wireSpec()}
 	if !c.fromNow {
 		r.Start = f.from + 1
 	}
-	// What piled up during a pause may be more than a message, or the budget, can hold.
-	r.Spec.Fragment = r.Spec.Fragment || f.refill
 	return r
+}
+
+// wireSpec is the spec as it is sent. A refill asks for fragments, because what piled
+// up during its pause may be more than a message, or the budget, can hold.
+func (f *feed) wireSpec() Spec {
+	spec := f.spec
+	spec.Fragment = spec.Fragment || f.refill
+	return spec
 }

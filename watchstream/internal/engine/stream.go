@@ -112,7 +112,7 @@ func (s *Stream) DoubtReadableKey() {
 func (s *Stream) Replay() []Request {
 	var creates []Request
 	for f := range s.conn.live.All() {
-		creates = append(creates, Request{Kind: Create, Spec: f.spec, Start: max(0, f.cursor+1)})
+		creates = append(creates, Request{Kind: Create, Spec: f.wireSpec(), Start: max(0, f.cursor+1)})
 	}
 	return creates
 }
