@@ -8,6 +8,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/liveness"
 	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const (
@@ -132,11 +133,11 @@ func (m *monitor) onTick() {
 		if m.now%liveness.CheckEvery == 0 {
 			s.core.Ping()
 		}
-		if symptom == liveness.None && st.Dialect != engine.Unknown {
+		if symptom == liveness.None && st.Dialect != wire.Unknown {
 			s.become(Connected, nil)
 		}
 	})
-	if st.Dialect != engine.Unknown && m.now >= m.nextRead && !m.read.running() {
+	if st.Dialect != wire.Unknown && m.now >= m.nextRead && !m.read.running() {
 		m.startRead()
 	}
 	if symptom == liveness.None {
@@ -235,7 +236,7 @@ func (m *monitor) recovered() bool {
 	st, c := m.status(), m.complaint
 	switch c.Symptom {
 	case liveness.Unconnected:
-		return st.Dialect != engine.Unknown
+		return st.Dialect != wire.Unknown
 	case liveness.Silent:
 		return st.Heard != c.Status.Heard
 	case liveness.Behind:

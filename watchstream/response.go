@@ -12,9 +12,10 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-func setHeader(r *clientv3.WatchResponse, from engine.Header) {
+func setHeader(r *clientv3.WatchResponse, from wire.Header) {
 	h := clientcompat.NewHeader(r)
 	h.ClusterId, h.MemberId, h.RaftTerm, h.Revision = from.ClusterID, from.MemberID, from.RaftTerm, from.Revision
 }

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const (
@@ -120,7 +120,7 @@ func (ss *session) receive(link *route.Link) error {
 // send returns nil when ctx ends.
 func (ss *session) send(ctx context.Context, to pb.Watch_WatchClient) error {
 	s := ss.stream
-	var requests []engine.Request
+	var requests []wire.Request
 	var tick <-chan time.Time // nil unless one is on its way
 	for {
 		var needsTick bool

@@ -6,8 +6,11 @@ import (
 	"runtime"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // stream is the [engine.Driver] of an [engine.Stream]. It runs one session after
@@ -118,7 +121,7 @@ func (s *stream) run() {
 			s.fail(cause)
 			return
 		case !s.survives(err, session.opened):
-			s.fail(clientError(err))
+			s.fail(rpctypes.Error(err))
 			return
 		}
 		s.backoff.failed(time.Since(began))
@@ -128,13 +131,13 @@ func (s *stream) run() {
 
 // survives reports whether another session is worth trying after err.
 func (s *stream) survives(err error, opened bool) bool {
-	if size, ok := oversized(err); ok {
+	if size, ok := wire.Oversized(err); ok {
 		// If it can be told which watch the message was for, only that one has to end.
 		var found bool
 		s.locked(func() { found = s.core.RejectOversized(size, err) })
 		return found
 	}
-	return retryable(err, opened, requiresLeader(s.ctx))
+	return wire.Retryable(err, opened, requiresLeader(s.ctx))
 }
 
 func (s *stream) reconnect(cause error, moving bool) {

@@ -10,6 +10,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/mailbox"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // watch is one Watch call. It joins an [engine.Subscriber], whose [engine.Sink] it
@@ -52,7 +53,7 @@ func (wt *watch) close() {
 }
 
 // Open implements [engine.Sink].
-func (wt *watch) Open(h engine.Header) {
+func (wt *watch) Open(h wire.Header) {
 	if wt.createdNotify {
 		r := clientv3.WatchResponse{Created: true}
 		setHeader(&r, h)
@@ -80,7 +81,7 @@ func (wt *watch) Deliver(b *engine.Batch, from int) bool {
 }
 
 // Progress implements [engine.Sink].
-func (wt *watch) Progress(h engine.Header) bool {
+func (wt *watch) Progress(h wire.Header) bool {
 	var r clientv3.WatchResponse
 	setHeader(&r, h)
 	return wt.mailbox.Offer(&r) || wt.mailbox.Queue(wt, &r, budget.Cost{Own: ownSize(&r)})

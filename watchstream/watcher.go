@@ -18,6 +18,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Watcher is a [clientv3.Watcher]. It is safe for concurrent use, and holds no
@@ -146,14 +147,14 @@ func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watc
 	}
 	req, err := clientcompat.ParseWatch(key, opts)
 	// gRPC would end the whole stream over it.
-	if size := len(key) + len(req.End) + engine.CreateOverhead; err == nil && size > w.maxSend {
+	if size := len(key) + len(req.End) + wire.CreateOverhead; err == nil && size > w.maxSend {
 		err = tooLarge(size, w.maxSend)
 	}
 	return req, err
 }
 
-func specOf(key string, req clientcompat.Watch) engine.Spec {
-	return engine.Spec{
+func specOf(key string, req clientcompat.Watch) wire.Spec {
+	return wire.Spec{
 		Key:            key,
 		End:            req.End,
 		PrevKV:         req.PrevKV,
@@ -164,7 +165,7 @@ func specOf(key string, req clientcompat.Watch) engine.Spec {
 	}
 }
 
-func (w *Watcher) subscribe(ctx context.Context, groupKey string, wt *watch, spec engine.Spec, revision int64) (sc *scope, isNew bool) {
+func (w *Watcher) subscribe(ctx context.Context, groupKey string, wt *watch, spec wire.Spec, revision int64) (sc *scope, isNew bool) {
 	done := ctx.Done()
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -2,6 +2,8 @@ package engine
 
 import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // maxTokenRefusals is how many new streams are tried for a watch whose token is
@@ -9,18 +11,18 @@ import (
 const maxTokenRefusals = 3
 
 // answered takes the answer to the oldest create in flight.
-func (s *Stream) answered(r *pb.WatchResponse, h Header) {
+func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	conn := &s.conn
 	if conn.inflight.Len() == 0 {
 		return
 	}
-	c, refused := conn.inflight.Front(), Refused(r)
+	c, refused := conn.inflight.Front(), wire.Refused(r)
 	if !refused && (conn.byID.Get(r.WatchId) != nil || (c.id != 0 && c.id != r.WatchId)) {
 		return // repeats an earlier answer
 	}
 	conn.inflight.Pop()
 	s.queue.Acknowledge(c.mark)
-	if conn.dialect == Unknown {
+	if conn.dialect == wire.Unknown {
 		s.establish(r, h)
 	}
 	conn.progress.sawAnswer(c.round, h.Revision)
@@ -39,24 +41,24 @@ func (s *Stream) answered(r *pb.WatchResponse, h Header) {
 	}
 }
 
-func (s *Stream) establish(r *pb.WatchResponse, h Header) {
-	s.conn.dialect, s.conn.memberID = DialectOf(r), h.MemberID
+func (s *Stream) establish(r *pb.WatchResponse, h wire.Header) {
+	s.conn.dialect, s.conn.memberID = wire.DialectOf(r), h.MemberID
 	s.conn.progress.round = s.engine.progressCalls
 	s.driver.Established()
 }
 
-func (s *Stream) refused(f *feed, c create, reason string, h Header) {
+func (s *Stream) refused(f *feed, c create, reason string, h wire.Header) {
 	e := s.engine
 	if f.subscribers.Empty() {
 		return
 	}
-	if c.barrier && reason == duplicateIDReason {
+	if c.barrier && reason == wire.DuplicateIDReason {
 		s.join(f, h)
 		return
 	}
 	ending := cancellation(h, reason)
 	retry := s != e.current || e.config.HasPassword || e.tokenRefusals < maxTokenRefusals
-	if !StaleToken(ending.Err) || !retry {
+	if !wire.StaleToken(ending.Err) || !retry {
 		e.endAll(f, ending)
 		return
 	}
@@ -69,7 +71,7 @@ func (s *Stream) refused(f *feed, c create, reason string, h Header) {
 	e.requeue(f)
 }
 
-func (s *Stream) created(f *feed, c create, h Header) {
+func (s *Stream) created(f *feed, c create, h wire.Header) {
 	e := s.engine
 	s.conn.byID.Set(f.id, f)
 	s.conn.live.Push(f)
@@ -99,7 +101,7 @@ func (s *Stream) created(f *feed, c create, h Header) {
 }
 
 // open tells the subscribers of f that the server has permitted it at the revision in h.
-func (s *Stream) open(f *feed, h Header) {
+func (s *Stream) open(f *feed, h wire.Header) {
 	e := s.engine
 	e.tokenRefusals = 0
 	e.cluster.permitted(f.spec)

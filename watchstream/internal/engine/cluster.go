@@ -3,6 +3,8 @@ package engine
 import (
 	"fmt"
 	"slices"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // cluster is the history that the engine's cursors refer to.
@@ -14,13 +16,13 @@ type cluster struct {
 	readableKey string
 }
 
-func (c *cluster) permitted(spec Spec) {
+func (c *cluster) permitted(spec wire.Spec) {
 	c.readableKey = max(spec.Key, "\x00") // which is how etcd reads an empty key
 }
 
 // observe notes a response's header. It reports false if the response comes from
 // another cluster, in which case s has stopped.
-func (s *Stream) observe(h Header) bool {
+func (s *Stream) observe(h wire.Header) bool {
 	c := &s.engine.cluster
 	s.conn.head = max(s.conn.head, h.Revision)
 	if h.ClusterID == 0 {

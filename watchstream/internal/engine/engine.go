@@ -14,6 +14,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Config is shared by all engines of a Watcher.
@@ -71,7 +72,7 @@ func New(config *Config, host Host) *Engine {
 
 // Subscribe starts sub from the given revision, or from the present if that is 0.
 // From here on sink hears of it, until it ends or is cancelled.
-func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec Spec, revision int64) {
+func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision int64) {
 	*sub = Subscriber{sink: sink, cursor: now, progressCalls: e.progressCalls}
 	if revision != 0 {
 		// A negative one is for the server to refuse: callers tell servers apart by how it does.

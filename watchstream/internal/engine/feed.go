@@ -5,14 +5,8 @@ import (
 	"math"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
-
-// Spec is what the server is asked to watch. Watches with equal specs are twins.
-type Spec struct {
-	Key, End string
-
-	PrevKV, Fragment, ProgressNotify, FilterPut, FilterDelete bool
-}
 
 // A feed goes from unsent through creating to live, and from anywhere to gone. It
 // never goes back: its subscribers move to another feed.
@@ -28,7 +22,7 @@ const (
 
 type feed struct {
 	collection.Links[feed]
-	spec        Spec
+	spec        wire.Spec
 	stream      *Stream
 	subscribers collection.List[Subscriber, *Subscriber]
 
@@ -56,13 +50,13 @@ type feed struct {
 // one up compares the spec, so a collision costs only a chance to share.
 var seed = maphash.MakeSeed()
 
-func (s Spec) hash() uint64 { return maphash.Comparable(seed, s) }
+func hash(s wire.Spec) uint64 { return maphash.Comparable(seed, s) }
 
-func unsentKey(spec Spec, from int64) uint64 { return spec.hash() + uint64(from) }
+func unsentKey(spec wire.Spec, from int64) uint64 { return hash(spec) + uint64(from) }
 
 // unsentFeed returns a feed that will start after from. Subscribers that ask for the
 // same before the create is sent get the same feed, since theirs is the same request.
-func (e *Engine) unsentFeed(spec Spec, from int64) *feed {
+func (e *Engine) unsentFeed(spec wire.Spec, from int64) *feed {
 	s := e.stream()
 	var key uint64
 	if e.config.Share {

@@ -8,6 +8,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // FuzzResponses feeds an engine responses that follow no protocol. It must not panic,
@@ -65,7 +66,7 @@ func (z *fuzzer) step() {
 		z.sinks = append(z.sinks, s)
 		kind := z.next(8)
 		s.refuses = kind&4 != 0
-		z.engine.Subscribe(&s.sub, s, engine.Spec{Key: "k", Fragment: kind&1 != 0, ProgressNotify: kind&2 != 0}, (z.next(8)+1)%8-1)
+		z.engine.Subscribe(&s.sub, s, wire.Spec{Key: "k", Fragment: kind&1 != 0, ProgressNotify: kind&2 != 0}, (z.next(8)+1)%8-1)
 	case op == 1:
 		z.stream.Take(nil)
 	case op == 2:
@@ -125,7 +126,7 @@ func (s *orderSink) require(ok bool, what string) {
 	}
 }
 
-func (s *orderSink) Open(engine.Header) {
+func (s *orderSink) Open(wire.Header) {
 	s.require(!s.opened, "opened again")
 	s.opened = true
 }
@@ -142,7 +143,7 @@ func (s *orderSink) Deliver(b *engine.Batch, from int) bool {
 	return true
 }
 
-func (s *orderSink) Progress(h engine.Header) bool {
+func (s *orderSink) Progress(h wire.Header) bool {
 	s.require(s.opened && h.Revision >= max(s.lastEvent, s.told, 1), "progress came early or went back")
 	s.told = h.Revision
 	return true

@@ -8,7 +8,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
-	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // The model server has the queues of etcd's watch server, and lets the schedule decide
@@ -27,7 +27,7 @@ type store struct {
 	token int
 }
 
-func matches(spec engine.Spec, ev *mvccpb.Event) bool {
+func matches(spec wire.Spec, ev *mvccpb.Event) bool {
 	key := string(ev.Kv.Key)
 	if (spec.FilterPut && ev.Type == mvccpb.PUT) || (spec.FilterDelete && ev.Type == mvccpb.DELETE) {
 		return false
@@ -36,7 +36,7 @@ func matches(spec engine.Spec, ev *mvccpb.Event) bool {
 }
 
 // between returns the events for spec in the revisions (after, upTo].
-func (st *store) between(spec engine.Spec, after, upTo int64) []*mvccpb.Event {
+func (st *store) between(spec wire.Spec, after, upTo int64) []*mvccpb.Event {
 	var events []*mvccpb.Event
 	for _, ev := range st.events {
 		if rev := ev.Kv.ModRevision; after < rev && rev <= upTo && matches(spec, ev) {
@@ -48,7 +48,7 @@ func (st *store) between(spec engine.Spec, after, upTo int64) []*mvccpb.Event {
 
 type serverWatch struct {
 	id          int64
-	spec        engine.Spec
+	spec        wire.Spec
 	start, next int64
 	compacted   bool
 }
@@ -57,7 +57,7 @@ type serverWatch struct {
 type conn struct {
 	sim     *sim
 	member  int
-	dialect engine.Dialect
+	dialect wire.Dialect
 	token   int
 
 	requests  []*pb.WatchRequest  // on their way to the server
@@ -76,7 +76,7 @@ type conn struct {
 func (c *conn) rev() int64 { return c.sim.store.applied[c.member] }
 
 func (c *conn) header(rev int64) *pb.ResponseHeader {
-	if c.dialect == engine.Foreign {
+	if c.dialect == wire.Foreign {
 		return &pb.ResponseHeader{Revision: rev}
 	}
 	return &pb.ResponseHeader{ClusterId: c.sim.store.id, MemberId: uint64(c.member + 1), Revision: rev}
@@ -87,7 +87,7 @@ func (c *conn) accept(r *pb.WatchRequest) {
 	c.requests = append(c.requests, r)
 	if create := r.GetCreateRequest(); create != nil {
 		c.unanswered++
-		if c.dialect == engine.Foreign && (c.unanswered > 1 || create.WatchId != 0) {
+		if c.dialect == wire.Foreign && (c.unanswered > 1 || create.WatchId != 0) {
 			c.sim.failf("a foreign server got id %d with %d creates in flight", create.WatchId, c.unanswered)
 		}
 	}
@@ -128,7 +128,7 @@ func (c *conn) find(id int64) int {
 
 func (c *conn) refusal(r *pb.WatchCreateRequest) string {
 	switch {
-	case r.StartRevision < 0 && c.dialect == engine.OldEtcd:
+	case r.StartRevision < 0 && c.dialect == wire.OldEtcd:
 		return "mvcc: watcher range is empty"
 	case r.StartRevision < 0:
 		return rpctypes.ErrCompacted.Error()
@@ -137,7 +137,7 @@ func (c *conn) refusal(r *pb.WatchCreateRequest) string {
 	case string(r.Key) == forbiddenKey:
 		return rpctypes.ErrGRPCPermissionDenied.Error()
 	case c.find(r.WatchId) >= 0 && r.WatchId != 0:
-		if c.dialect != engine.Etcd {
+		if c.dialect != wire.Etcd {
 			c.sim.failf("old etcd got the id of a live watch, which a refusal would mute")
 		}
 		c.sim.reached["barrier"]++
@@ -153,12 +153,12 @@ func (c *conn) create(r *pb.WatchCreateRequest) {
 		})
 		return
 	}
-	w := &serverWatch{id: r.WatchId, start: r.StartRevision, next: r.StartRevision, spec: engine.Spec{
+	w := &serverWatch{id: r.WatchId, start: r.StartRevision, next: r.StartRevision, spec: wire.Spec{
 		Key: string(r.Key), End: string(r.RangeEnd), Fragment: r.Fragment, ProgressNotify: r.ProgressNotify,
 		FilterPut:    slices.Contains(r.Filters, pb.WatchCreateRequest_NOPUT),
 		FilterDelete: slices.Contains(r.Filters, pb.WatchCreateRequest_NODELETE),
 	}}
-	if c.dialect == engine.Foreign {
+	if c.dialect == wire.Foreign {
 		w.id = c.nextID
 		c.nextID++
 	}
@@ -166,7 +166,7 @@ func (c *conn) create(r *pb.WatchCreateRequest) {
 		c.sim.failf("id %d was used twice on a stream", w.id)
 	}
 	c.usedIDs[w.id] = true
-	if w.start > c.rev() && c.dialect == engine.Etcd {
+	if w.start > c.rev() && c.dialect == wire.Etcd {
 		c.sim.failf("a watch from %d would silence progress at %d", w.start, c.rev())
 	}
 	if w.start == 0 {
@@ -198,9 +198,9 @@ func (c *conn) progress() {
 	answer := &pb.WatchResponse{Header: c.header(c.rev()), WatchId: -1}
 	unsynced := slices.ContainsFunc(c.watches, func(w *serverWatch) bool { return !c.synced(w) })
 	switch {
-	case c.dialect == engine.OldEtcd:
+	case c.dialect == wire.OldEtcd:
 		c.control = append(c.control, answer) // ahead of the events
-	case c.dialect == engine.Etcd && len(c.watches) > 0 && !unsynced:
+	case c.dialect == wire.Etcd && len(c.watches) > 0 && !unsynced:
 		c.notices = append(c.notices, answer)
 	}
 }

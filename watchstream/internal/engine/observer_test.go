@@ -8,13 +8,14 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // observer is a sink that checks everything it is given against the model's store.
 type observer struct {
 	sim  *sim
 	sub  engine.Subscriber
-	spec engine.Spec
+	spec wire.Spec
 	// revision is what Watch asked for, and calledAt what every member had applied by then.
 	revision, calledAt int64
 	cluster            uint64 // that it opened on
@@ -43,10 +44,10 @@ func (o *observer) check(ok bool, format string, args ...any) {
 
 func (o *observer) checkActive() {
 	o.check(o.opened && !o.over && !o.paused, "called with opened=%v over=%v paused=%v", o.opened, o.over, o.paused)
-	o.check(o.cluster == o.sim.store.id || o.sim.dialects[0] == engine.Foreign, "served by another cluster")
+	o.check(o.cluster == o.sim.store.id || o.sim.dialects[0] == wire.Foreign, "served by another cluster")
 }
 
-func (o *observer) Open(h engine.Header) {
+func (o *observer) Open(h wire.Header) {
 	o.check(!o.opened && !o.over, "opened twice, or after its end")
 	o.check(o.spec.Key != forbiddenKey, "opened without permission")
 	o.opened, o.cluster = true, o.sim.store.id
@@ -81,7 +82,7 @@ func (o *observer) Deliver(b *engine.Batch, from int) bool {
 	return true
 }
 
-func (o *observer) Progress(h engine.Header) bool {
+func (o *observer) Progress(h wire.Header) bool {
 	o.checkActive()
 	if o.sim.faulty && o.sim.chance(o.sim.pauseRate) {
 		o.full = true

@@ -1,5 +1,7 @@
 package engine
 
+import "github.com/watchstream/etcdwatch/watchstream/internal/wire"
+
 // etcd answers a progress request only if every watch on the stream has caught up,
 // its answer does not name the request, and a later Created may overtake it. The
 // engine asks for its own sake too, and callers must not see that. So for each answer
@@ -76,8 +78,8 @@ func (e *Engine) RequestProgress() {
 	e.progressCalls++
 	for _, s := range e.streams {
 		switch p := &s.conn.progress; {
-		case s.conn.dialect == Unknown: // the subscribers are owed it when they resume
-		case s.conn.dialect != Etcd:
+		case s.conn.dialect == wire.Unknown: // the subscribers are owed it when they resume
+		case s.conn.dialect != wire.Etcd:
 			p.queued = true
 		case p.inRound:
 			p.due, p.wait, p.backoff = true, 0, 0
@@ -101,7 +103,7 @@ func (s *Stream) beginRound() {
 // owe arranges progress for a subscriber that had no live feed when it was requested.
 func (s *Stream) owe() {
 	switch p := &s.conn.progress; {
-	case s.conn.dialect != Etcd:
+	case s.conn.dialect != wire.Etcd:
 	case p.round < s.engine.progressCalls && !p.inRound:
 		s.beginRound()
 	default:
@@ -111,7 +113,7 @@ func (s *Stream) owe() {
 
 // Refresh brings the cursors of idle feeds up to the store's revision, unseen by callers.
 func (s *Stream) Refresh() {
-	if s.conn.dialect == Etcd {
+	if s.conn.dialect == wire.Etcd {
 		s.conn.progress.refresh = true
 		s.Ping()
 	}
@@ -123,7 +125,7 @@ func (s *Stream) NeedsTick() bool {
 	return s.conn.progress.ticking
 }
 
-func (s *Stream) progressDue() bool { return s.conn.progress.due && s.conn.dialect == Etcd }
+func (s *Stream) progressDue() bool { return s.conn.progress.due && s.conn.dialect == wire.Etcd }
 
 // Tick repeats a progress request that may have been dropped. Call [Stream.Take] next.
 func (s *Stream) Tick() {
@@ -142,13 +144,13 @@ func (s *Stream) Tick() {
 }
 
 // streamProgress takes the answer to a progress request.
-func (s *Stream) streamProgress(h Header) {
+func (s *Stream) streamProgress(h wire.Header) {
 	p := &s.conn.progress
 	if p.answered >= p.asked || h.Revision <= 0 {
 		return // nobody asked
 	}
 	p.answered++
-	if s.conn.dialect != Etcd {
+	if s.conn.dialect != wire.Etcd {
 		s.passOnProgress(h)
 		return
 	}
@@ -177,7 +179,7 @@ func (s *Stream) streamProgress(h Header) {
 	}
 }
 
-func (s *Stream) serveRound(f *feed, h Header) {
+func (s *Stream) serveRound(f *feed, h wire.Header) {
 	p := &s.conn.progress
 	for sub := range f.subscribers.All() {
 		switch at := max(sub.position(), s.engine.untrustedProgress); {
@@ -192,7 +194,7 @@ func (s *Stream) serveRound(f *feed, h Header) {
 
 // passOnProgress takes an answer that cannot be trusted to follow the events before
 // it. Only callers ask such a server, and they get what it says; no cursor moves.
-func (s *Stream) passOnProgress(h Header) {
+func (s *Stream) passOnProgress(h wire.Header) {
 	if !s.engine.admitUntrusted(h.Revision) {
 		return
 	}
@@ -205,11 +207,11 @@ func (s *Stream) passOnProgress(h Header) {
 
 // feedProgress takes the periodic notice that WithProgressNotify asks for. Every
 // etcd queues it behind the feed's events.
-func (s *Stream) feedProgress(f *feed, h Header) {
+func (s *Stream) feedProgress(f *feed, h wire.Header) {
 	if !f.spec.ProgressNotify || h.Revision <= 0 {
 		return
 	}
-	if s.conn.dialect < OldEtcd {
+	if s.conn.dialect < wire.OldEtcd {
 		if s.engine.admitUntrusted(h.Revision) {
 			f.notify(h)
 		}
@@ -231,7 +233,7 @@ func (e *Engine) admitUntrusted(revision int64) bool {
 	return true
 }
 
-func (f *feed) notify(h Header) {
+func (f *feed) notify(h wire.Header) {
 	for sub := range f.subscribers.All() {
 		if sub.position() <= h.Revision {
 			sub.sink.Progress(h)

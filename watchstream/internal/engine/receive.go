@@ -6,6 +6,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Receive takes the next response of the gRPC stream. It neither keeps nor edits it,
@@ -15,19 +17,19 @@ func (s *Stream) Receive(r *pb.WatchResponse) {
 		return
 	}
 	s.heard++
-	if h := headerOf(r); s.observe(h) {
+	if h := wire.HeaderOf(r); s.observe(h) {
 		s.dispatch(r, h)
 	}
 	s.engine.flush(s)
 }
 
-func (s *Stream) dispatch(r *pb.WatchResponse, h Header) {
+func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 	if r.Created {
 		s.answered(r, h)
 		return
 	}
 	ends := r.Canceled || r.CompactRevision != 0
-	if r.WatchId == noID && !ends && len(r.Events) == 0 {
+	if r.WatchId == wire.NoID && !ends && len(r.Events) == 0 {
 		s.streamProgress(h)
 		return
 	}
@@ -44,7 +46,7 @@ func (s *Stream) dispatch(r *pb.WatchResponse, h Header) {
 }
 
 // cancelled takes the server's last word on f.
-func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h Header) {
+func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h wire.Header) {
 	s.conn.byID.Delete(f.id)
 	if f.state != live {
 		return
@@ -59,16 +61,16 @@ func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h Header) {
 	for sub := range f.subscribers.All() {
 		// A twin that is further on than the feed's start may have lost nothing.
 		if at := sub.position(); at <= f.from || at+1 < r.CompactRevision {
-			s.engine.end(sub, Ending{Header: h.at(0), CompactRevision: r.CompactRevision, Reason: r.CancelReason})
+			s.engine.end(sub, Ending{Header: h.At(0), CompactRevision: r.CompactRevision, Reason: r.CancelReason})
 		}
 	}
 	s.engine.requeue(f)
 }
 
-func (s *Stream) events(f *feed, r *pb.WatchResponse, h Header) {
+func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	held := s.conn.fragments[f.id]
 	if !wellFormed(held, r.Events) {
-		s.engine.endAll(f, Ending{Header: h.at(0), Err: errMalformed})
+		s.engine.endAll(f, Ending{Header: h.At(0), Err: errMalformed})
 		return
 	}
 	events := r.Events
@@ -87,8 +89,8 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h Header) {
 // proxyMaySkip reports whether events may be only the first batch of a catch-up through
 // grpc-proxy. The proxy takes that batch's header for its position, and if another client
 // watches the same range, it silently skips the rest. A new watch from the cursor does not.
-func (s *Stream) proxyMaySkip(events []*mvccpb.Event, h Header) bool {
-	viaProxy := s.conn.dialect == Foreign && h.MemberID != 0
+func (s *Stream) proxyMaySkip(events []*mvccpb.Event, h wire.Header) bool {
+	viaProxy := s.conn.dialect == wire.Foreign && h.MemberID != 0
 	return viaProxy && h.Revision > events[len(events)-1].Kv.ModRevision
 }
 
@@ -138,10 +140,10 @@ func firstAfter(events []*mvccpb.Event, revision int64) int {
 	return sort.Search(len(events), func(i int) bool { return events[i].Kv.ModRevision > revision })
 }
 
-func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h Header) {
+func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 	// The header of a catch-up batch has the store's revision, which may be far ahead.
 	last := events[len(events)-1].Kv.ModRevision
-	s.batch = Batch{Header: h.at(last), Events: events}
+	s.batch = Batch{Header: h.At(last), Events: events}
 	for sub := range f.subscribers.All() {
 		switch {
 		case sub.cursor >= last:

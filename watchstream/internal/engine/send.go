@@ -1,6 +1,9 @@
 package engine
 
-import "github.com/watchstream/etcdwatch/watchstream/internal/control"
+import (
+	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
 
 // maxTake is the most creates, and the most cancels, that one Take returns. Creates
 // go first, and the bound is what keeps them from doing so for ever.
@@ -20,12 +23,12 @@ type create struct {
 
 // Take appends the next requests to buf. The driver must send them in order, and
 // call again until it gets none.
-func (s *Stream) Take(buf []Request) []Request {
+func (s *Stream) Take(buf []wire.Request) []wire.Request {
 	if s.stopped {
 		return buf
 	}
 	c := &s.conn
-	if c.dialect == Unknown {
+	if c.dialect == wire.Unknown {
 		if c.inflight.Len() == 0 {
 			buf = append(buf, s.sendProbe())
 		}
@@ -35,13 +38,13 @@ func (s *Stream) Take(buf []Request) []Request {
 		buf = append(buf, s.sendCreate(s.queue.NextCreate()))
 	}
 	for n := 0; n < maxTake && s.queue.CancelReady(); n++ {
-		buf = append(buf, Request{Kind: Cancel, ID: s.queue.TakeCancel()})
+		buf = append(buf, wire.Request{Kind: wire.Cancel, ID: s.queue.TakeCancel()})
 	}
 	if s.wantsProbe() && s.mayCreate() {
 		buf = append(buf, s.sendProbe())
 	}
 	if c.progress.take() {
-		buf = append(buf, Request{Kind: Progress})
+		buf = append(buf, wire.Request{Kind: wire.Progress})
 	}
 	return buf
 }
@@ -49,17 +52,19 @@ func (s *Stream) Take(buf []Request) []Request {
 // sendable reports whether Take has anything beyond a connection's first probe,
 // which the driver takes unprompted.
 func (s *Stream) sendable() bool {
-	return s.conn.dialect != Unknown && (s.queue.CancelReady() || s.conn.progress.queued ||
+	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.progress.queued ||
 		(s.mayCreate() && (s.queue.NextCreate() != nil || s.wantsProbe())))
 }
 
-func (s *Stream) mayCreate() bool { return s.conn.dialect >= OldEtcd || s.conn.inflight.Len() == 0 }
+func (s *Stream) mayCreate() bool {
+	return s.conn.dialect >= wire.OldEtcd || s.conn.inflight.Len() == 0
+}
 
 func (s *Stream) wantsProbe() bool { return s.conn.wantAnswer || s.queue.NeedsMark() }
 
 // newID returns an id that the connection has not used, or 0 to let the server choose.
 func (s *Stream) newID() int64 {
-	if s.conn.dialect < OldEtcd {
+	if s.conn.dialect < wire.OldEtcd {
 		return 0
 	}
 	s.conn.lastID++
@@ -72,20 +77,20 @@ func (s *Stream) sent(c create) {
 	s.conn.wantAnswer = false
 }
 
-func (s *Stream) sendProbe() Request {
+func (s *Stream) sendProbe() wire.Request {
 	id := s.newID()
 	s.sent(create{id: id})
-	return Probe(id)
+	return wire.Probe(id)
 }
 
-func (s *Stream) sendCreate(f *feed) Request {
+func (s *Stream) sendCreate(f *feed) wire.Request {
 	s.dequeue(f)
 	f.state, f.progressBefore = creating, s.conn.progress.asked
 
 	// A watch that starts above the store's revision silences progress for the whole
 	// stream. So a feed that may be up to date asks for the present, and is sent again
 	// with its start revision if the answer shows that the store has moved on.
-	etcd := s.conn.dialect == Etcd
+	etcd := s.conn.dialect == wire.Etcd
 	c := create{feed: f, fromNow: f.from == now || (etcd && f.from >= s.conn.head)}
 
 	if c.fromNow && s.shares() {
@@ -101,7 +106,7 @@ func (s *Stream) sendCreate(f *feed) Request {
 	f.id = c.id
 	s.sent(c)
 
-	r := Request{Kind: Create, ID: c.id, Spec: f.wireSpec()}
+	r := wire.Request{Kind: wire.Create, ID: c.id, Spec: f.wireSpec()}
 	if !c.fromNow {
 		r.Start = f.from + 1
 	}
@@ -110,7 +115,7 @@ func (s *Stream) sendCreate(f *feed) Request {
 
 // wireSpec is the spec as it is sent. A refill asks for fragments, because what piled
 // up during its pause may be more than a message, or the budget, can hold.
-func (f *feed) wireSpec() Spec {
+func (f *feed) wireSpec() wire.Spec {
 	spec := f.spec
 	spec.Fragment = spec.Fragment || f.refill
 	return spec

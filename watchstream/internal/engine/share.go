@@ -1,5 +1,7 @@
 package engine
 
+import "github.com/watchstream/etcdwatch/watchstream/internal/wire"
+
 // Twins come to share a feed in one of two ways.
 //
 // A feed that needs nothing from the past is sent as a barrier: a create that
@@ -8,32 +10,30 @@ package engine
 //
 // Any other feed becomes a watch of its own, and merges once it has caught up.
 
-const duplicateIDReason = "mvcc: duplicate watch ID provided on the WatchStream"
-
 // primaryOf returns the feed that twins of f merge into, or nil. It is creating or live.
 func (s *Stream) primaryOf(f *feed) *feed {
-	if p := s.conn.primaries.Get(f.spec.hash()); p != nil && p.spec == f.spec {
+	if p := s.conn.primaries.Get(hash(f.spec)); p != nil && p.spec == f.spec {
 		return p
 	}
 	return nil
 }
 
-func (s *Stream) shares() bool { return s.engine.config.Share && s.conn.dialect >= OldEtcd }
+func (s *Stream) shares() bool { return s.engine.config.Share && s.conn.dialect >= wire.OldEtcd }
 
 func (s *Stream) promote(f *feed) {
 	f.primary = true
-	s.conn.primaries.Set(f.spec.hash(), f)
+	s.conn.primaries.Set(hash(f.spec), f)
 }
 
 func (s *Stream) demote(f *feed) {
 	if f.primary {
 		f.primary = false
-		s.conn.primaries.Delete(f.spec.hash())
+		s.conn.primaries.Delete(hash(f.spec))
 	}
 }
 
 // join acts on a barrier that the server passed at the revision in h.
-func (s *Stream) join(f *feed, h Header) {
+func (s *Stream) join(f *feed, h wire.Header) {
 	p := s.primaryOf(f)
 	if p == nil || p.state != live || (f.from != now && max(h.Revision, p.cursor) > f.from) {
 		if next := s.engine.requeue(f); next != nil {
@@ -43,7 +43,7 @@ func (s *Stream) join(f *feed, h Header) {
 	}
 	// Later events may have overtaken the answer. A joiner can do without them, as
 	// they were written while its Watch call was still running.
-	s.open(f, h.at(max(h.Revision, p.cursor)))
+	s.open(f, h.At(max(h.Revision, p.cursor)))
 	s.merge(f, p)
 }
 

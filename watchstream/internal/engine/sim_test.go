@@ -13,6 +13,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const (
@@ -53,7 +54,7 @@ type sim struct {
 	reached map[string]int
 
 	// What kind of run this is.
-	dialects               []engine.Dialect // by member
+	dialects               []wire.Dialect // by member
 	createdWithoutRevision bool
 	controlBias, pauseRate int
 	faulty                 bool // cleared to let the run come to rest
@@ -68,15 +69,15 @@ type sim struct {
 
 func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
 	s := &sim{t: t, seed: seed, rng: rand.New(rand.NewPCG(seed, 0)), reached: reached, faulty: true}
-	s.dialects = pick(s, [][]engine.Dialect{
-		{engine.Etcd},
-		{engine.Etcd},
-		{engine.Etcd, engine.Etcd, engine.Etcd},
-		{engine.Etcd, engine.Etcd, engine.Etcd},
-		{engine.OldEtcd, engine.Etcd},
-		{engine.Foreign},
+	s.dialects = pick(s, [][]wire.Dialect{
+		{wire.Etcd},
+		{wire.Etcd},
+		{wire.Etcd, wire.Etcd, wire.Etcd},
+		{wire.Etcd, wire.Etcd, wire.Etcd},
+		{wire.OldEtcd, wire.Etcd},
+		{wire.Foreign},
 	})
-	s.createdWithoutRevision = s.dialects[0] == engine.Foreign && s.chance(50)
+	s.createdWithoutRevision = s.dialects[0] == wire.Foreign && s.chance(50)
 	s.controlBias, s.pauseRate = pick(s, []int{10, 50, 90}), pick(s, []int{0, 5, 30})
 	s.store = &store{id: 1, rev: 1, applied: slices.Repeat([]int64{1}, len(s.dialects))}
 	s.config = engine.Config{Share: s.chance(85), HasPassword: true}
@@ -88,7 +89,7 @@ func pick[T any](s *sim, from []T) T { return from[s.rng.IntN(len(from))] }
 
 func (s *sim) chance(percent int) bool { return s.rng.IntN(100) < percent }
 
-func (s *sim) honest() bool { return s.dialects[0] == engine.Etcd }
+func (s *sim) honest() bool { return s.dialects[0] == wire.Etcd }
 
 func (s *sim) failf(format string, args ...any) {
 	s.t.Fatalf("%s\nreplay with: SEED=%d go test -run TestSimulation ./watchstream/internal/engine",
@@ -143,7 +144,7 @@ func (s *sim) active() []*observer {
 }
 
 func (s *sim) subscribe() {
-	spec := pick(s, []engine.Spec{
+	spec := pick(s, []wire.Spec{
 		{Key: "a"}, {Key: "a"}, {Key: "a"}, {Key: "b"}, {Key: "quiet"}, {Key: "quiet"}, {Key: "a", End: "d"},
 		{Key: "a", End: "d", Fragment: true}, {Key: "a", End: "d", FilterPut: true},
 		{Key: "c", ProgressNotify: true}, {Key: forbiddenKey},
@@ -152,7 +153,7 @@ func (s *sim) subscribe() {
 	s.watch(spec, pick(s, []int64{0, 0, 0, rev, rev + 1, rev + 3, 1 + s.rng.Int64N(rev)}))
 }
 
-func (s *sim) watch(spec engine.Spec, revision int64) *observer {
+func (s *sim) watch(spec wire.Spec, revision int64) *observer {
 	o := &observer{sim: s, spec: spec, revision: revision, has: revision - 1, calledAt: slices.Min(s.store.applied)}
 	s.observers, s.idle = append(s.observers, o), false
 	s.engine.Subscribe(&o.sub, o, spec, revision)
@@ -178,7 +179,7 @@ func (s *sim) storm() {
 	s.reached["storm"]++
 	var doomed []*observer
 	for i := range 400 {
-		doomed = append(doomed, s.watch(engine.Spec{Key: "storm" + strconv.Itoa(i)}, 0))
+		doomed = append(doomed, s.watch(wire.Spec{Key: "storm" + strconv.Itoa(i)}, 0))
 	}
 	for range 1000 {
 		for _, d := range slices.Clone(s.drivers) {
@@ -214,7 +215,7 @@ func (s *sim) expireToken() { s.store.token++ }
 // replaceCluster gives the cluster another id. The history stays, so that a cursor
 // cannot tell: only the id does.
 func (s *sim) replaceCluster() {
-	if s.dialects[0] != engine.Foreign && s.chance(30) {
+	if s.dialects[0] != wire.Foreign && s.chance(30) {
 		s.store.id++
 		for _, d := range slices.Clone(s.drivers) {
 			d.reconnect()
@@ -306,7 +307,7 @@ func (s *sim) checkServerWatches() {
 	total := 0
 	for _, d := range s.drivers {
 		total += len(d.conn.watches)
-		var specs []engine.Spec
+		var specs []wire.Spec
 		for _, w := range d.conn.watches {
 			if !w.spec.Fragment && slices.Contains(specs, w.spec) && s.config.Share && s.honest() {
 				s.failf("twins of %+v never merged", w.spec)

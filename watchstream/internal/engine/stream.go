@@ -7,6 +7,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Driver does one stream's I/O.
@@ -39,7 +40,7 @@ type Stream struct {
 // connection is what a stream knows that holds only for one gRPC stream. The zero
 // value is one on which nothing has been sent.
 type connection struct {
-	dialect  Dialect
+	dialect  wire.Dialect
 	memberID uint64
 	// head is the highest revision that the server has shown.
 	head   int64
@@ -51,7 +52,7 @@ type connection struct {
 
 	live      feedList
 	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
-	primaries collection.Table[uint64, *feed] // by Spec.hash
+	primaries collection.Table[uint64, *feed] // by the hash of their spec
 	fragments map[int64][]*mvccpb.Event       // the unfinished response of a live feed
 	progress  progress
 }
@@ -64,7 +65,7 @@ func (s *Stream) Attempt() int { return s.attempt }
 type Status struct {
 	// Dialect, MemberID and Head describe the present connection. Head is the
 	// highest revision that it has shown, and Seen that of any connection.
-	Dialect             Dialect
+	Dialect             wire.Dialect
 	ClusterID, MemberID uint64
 	Head, Seen          int64
 	// Heard grows with every response.
@@ -109,10 +110,10 @@ func (s *Stream) DoubtReadableKey() {
 }
 
 // Replay returns creates that ask for whatever this stream may be waiting for.
-func (s *Stream) Replay() []Request {
-	var creates []Request
+func (s *Stream) Replay() []wire.Request {
+	var creates []wire.Request
 	for f := range s.conn.live.All() {
-		creates = append(creates, Request{Kind: Create, Spec: f.wireSpec(), Start: max(0, f.cursor+1)})
+		creates = append(creates, wire.Request{Kind: wire.Create, Spec: f.wireSpec(), Start: max(0, f.cursor+1)})
 	}
 	return creates
 }
@@ -143,7 +144,7 @@ func (s *Stream) RejectOversized(size int, err error) bool {
 	for range s.conn.inflight.Len() {
 		c := s.conn.inflight.Pop()
 		s.conn.inflight.Push(c)
-		if f := c.feed; f != nil && f.spec.couldHaveSize(size) {
+		if f := c.feed; f != nil && f.spec.CouldHaveSize(size) {
 			blamed = append(blamed, f)
 		}
 	}

@@ -3,11 +3,11 @@ package engine
 import (
 	"math"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/budget"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // now is the cursor of a watch from the present, until the server says when that is.
@@ -36,42 +36,20 @@ func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.cursor
 // Sink takes what the engine has for one subscriber.
 type Sink interface {
 	// Open says that the server has the watch. It comes first and once, unless End does.
-	Open(Header)
+	Open(wire.Header)
 	// Deliver offers b.Events[from:], which it must copy and not keep. If it reports
 	// false, the subscriber is paused before them until [Engine.Resume].
 	Deliver(b *Batch, from int) bool
 	// Progress offers a progress notice, and reports whether it was taken.
-	Progress(Header) bool
+	Progress(wire.Header) bool
 	// End is the last call.
 	End(Ending)
-}
-
-// Header is a response header, as a value under every version of etcd's API.
-type Header struct {
-	ClusterID, MemberID, RaftTerm uint64
-	Revision                      int64
-}
-
-func headerOf(r *pb.WatchResponse) Header {
-	h := r.GetHeader()
-	return Header{
-		ClusterID: h.GetClusterId(),
-		MemberID:  h.GetMemberId(),
-		RaftTerm:  h.GetRaftTerm(),
-		Revision:  h.GetRevision(),
-	}
-}
-
-// at returns h with another revision.
-func (h Header) at(revision int64) Header {
-	h.Revision = revision
-	return h
 }
 
 // Batch is the events of one or more whole revisions, in order.
 type Batch struct {
 	// Header has the revision of the last event.
-	Header Header
+	Header wire.Header
 	Events []*mvccpb.Event
 	// Payload is for the sinks: the first to queue the batch sets it for its twins.
 	Payload *budget.Payload
@@ -80,7 +58,7 @@ type Batch struct {
 // Ending says why a subscriber ended.
 type Ending struct {
 	// Header has no revision, so that no caller resumes from it.
-	Header Header
+	Header wire.Header
 	// Either Err or CompactRevision is set.
 	Err             error
 	CompactRevision int64

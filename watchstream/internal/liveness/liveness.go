@@ -5,7 +5,10 @@
 // up to find every stream overdue.
 package liveness
 
-import "github.com/watchstream/etcdwatch/watchstream/internal/engine"
+import (
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
 
 const (
 	// TicksPerTimeout is how many ticks make the stall timeout.
@@ -60,7 +63,7 @@ type Detector struct {
 
 // Tick takes the stream's status, once per tick.
 func (d *Detector) Tick(st engine.Status) Symptom {
-	if st.Dialect == engine.Unknown {
+	if st.Dialect == wire.Unknown {
 		*d = Detector{unconnected: d.unconnected + 1}
 		if d.unconnected >= connectTicks {
 			return Unconnected
@@ -75,7 +78,7 @@ func (d *Detector) Tick(st engine.Status) Symptom {
 	}
 	d.lagging++
 	// Only etcd itself puts its revision in the answer to a ping.
-	if st.Head >= d.target || st.Dialect < engine.OldEtcd {
+	if st.Head >= d.target || st.Dialect < wire.OldEtcd {
 		d.target, d.lagging = max(d.latest, st.Seen), 0
 	}
 

@@ -8,8 +8,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/liveness"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const (
@@ -94,7 +94,7 @@ func (r *Router) scout(ctx, streamCtx context.Context, wc pb.WatchClient, tick t
 		if err != nil {
 			return scouted{}, err
 		}
-		_ = link.Stream.Send(engine.Probe(0).Proto()) // Recv has the reason for a failure
+		_ = link.Stream.Send(wire.Probe(0).Proto()) // Recv has the reason for a failure
 		answer, err := link.Stream.Recv()
 		if err == nil && !detach() {
 			err = ctx.Err()
@@ -135,7 +135,7 @@ func (r *Router) clogs(ctx, streamCtx context.Context, wc pb.WatchClient, c Comp
 		case <-ctx.Done():
 		}
 		if sleep(ctx, c.Tick) { // for the server to find the events and start sending
-			_ = s.link.Stream.Send(engine.Probe(0).Proto())
+			_ = s.link.Stream.Send(wire.Probe(0).Proto())
 		}
 	})
 	if awaitCreated(s.link, len(c.Replay)) {

@@ -10,10 +10,10 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Reading is the result of a linearizable read.
@@ -64,7 +64,7 @@ func (r *Router) read(ctx context.Context, conn *grpc.ClientConn, key string, op
 	if key == "" {
 		// etcd looks for a leader before any call, and this one needs no permission.
 		_, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{}, opts...)
-		if err != nil && !refusal(err) {
+		if err != nil && !wire.Refusal(err) {
 			return Reading{}, rpctypes.Error(err)
 		}
 		return Reading{Answered: true}, nil
@@ -74,7 +74,7 @@ func (r *Router) read(ctx context.Context, conn *grpc.ClientConn, key string, op
 	// times, and does so even if it has no password to log in with.
 	var refused atomic.Bool
 	opts = append(opts, grpc.OnFinish(func(err error) {
-		if refusal(err) && (refused.Swap(true) || r.client.Password == "") {
+		if wire.Refusal(err) && (refused.Swap(true) || r.client.Password == "") {
 			cancel()
 		}
 	}))
@@ -88,18 +88,4 @@ func (r *Router) read(ctx context.Context, conn *grpc.ClientConn, key string, op
 	default:
 		return Reading{}, rpctypes.Error(err)
 	}
-}
-
-func refusal(err error) bool {
-	c := Code(err)
-	return c == codes.PermissionDenied || c == codes.Unauthenticated || c == codes.InvalidArgument || c == codes.Unimplemented
-}
-
-// Code returns the gRPC code of err, also where etcd's client has turned it into an
-// error of its own.
-func Code(err error) codes.Code {
-	if etcdErr, ok := errors.AsType[rpctypes.EtcdError](err); ok {
-		return etcdErr.Code()
-	}
-	return status.Code(err)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/liveness"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Complaint describes a stream that looks unwell.
@@ -21,7 +22,7 @@ type Complaint struct {
 	Tick time.Duration
 
 	// Replay and ReplayLimit are for a silent stream: see [Router.clogs].
-	Replay      []engine.Request
+	Replay      []wire.Request
 	ReplayLimit time.Duration
 }
 

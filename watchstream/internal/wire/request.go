@@ -1,11 +1,21 @@
-package engine
+// Package wire is what the two ends of a watch stream say to each other: the requests,
+// the probe, what each kind of server supports, and every match on an error's text.
+package wire
 
 import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-const noID = clientv3.InvalidWatchID
+// NoID is the id of a response that is for no one watch.
+const NoID = clientv3.InvalidWatchID
+
+// Spec is what the server is asked to watch. Watches with equal specs are twins.
+type Spec struct {
+	Key, End string
+
+	PrevKV, Fragment, ProgressNotify, FilterPut, FilterDelete bool
+}
 
 // Kind is the kind of a [Request].
 type Kind uint8
@@ -30,7 +40,8 @@ type Request struct {
 // CreateOverhead is the most that a create's encoding adds to its key and range end.
 const CreateOverhead = 50
 
-func (s Spec) couldHaveSize(size int) bool {
+// CouldHaveSize reports whether a create for s could be that many bytes long.
+func (s Spec) CouldHaveSize(size int) bool {
 	n := len(s.Key) + len(s.End)
 	return n < size && size <= n+CreateOverhead
 }

@@ -1,4 +1,4 @@
-package engine
+package wire
 
 import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -45,5 +45,5 @@ func DialectOf(answer *pb.WatchResponse) Dialect {
 
 // Refused reports whether r is the refusal of a create.
 func Refused(r *pb.WatchResponse) bool {
-	return r.Created && (r.Canceled || r.WatchId == noID)
+	return r.Created && (r.Canceled || r.WatchId == NoID)
 }

@@ -1,0 +1,90 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// DuplicateIDReason is how etcd refuses a create that repeats the id of a watch.
+const DuplicateIDReason = "mvcc: duplicate watch ID provided on the WatchStream"
+
+var errNoReason = errors.New("watchstream: the server cancelled the watch and gave no reason")
+
+// ReasonError returns the error for a watch that the server refused or cancelled. It is
+// etcd's own error value where the reason names one.
+func ReasonError(reason string) error {
+	if reason == "" {
+		return errNoReason
+	}
+	// Some reasons are a gRPC status, printed.
+	if _, desc, ok := strings.Cut(reason, " desc = "); ok {
+		if known, ok := errors.AsType[rpctypes.EtcdError](rpctypes.Error(errors.New(desc))); ok {
+			return known
+		}
+	}
+	return rpctypes.Error(errors.New(reason))
+}
+
+// StaleToken reports whether a fresh auth token would mend err.
+func StaleToken(err error) bool {
+	return errors.Is(err, rpctypes.ErrInvalidAuthToken) ||
+		errors.Is(err, rpctypes.ErrAuthOldRevision) ||
+		errors.Is(err, rpctypes.ErrUserEmpty) // auth was enabled after the stream opened
+}
+
+// Code returns the gRPC code of err, also where etcd's client has turned it into an
+// error of its own.
+func Code(err error) codes.Code {
+	if etcdErr, ok := errors.AsType[rpctypes.EtcdError](err); ok {
+		return etcdErr.Code()
+	}
+	return status.Code(err)
+}
+
+// Refusal reports whether err comes from a server that works, and will not serve that
+// user or that kind of request.
+func Refusal(err error) bool {
+	c := Code(err)
+	return c == codes.PermissionDenied || c == codes.Unauthenticated || c == codes.InvalidArgument || c == codes.Unimplemented
+}
+
+// Retryable reports whether err, which ended a session, is of a kind that passes.
+// Before a stream has opened, errors also come from logging in.
+func Retryable(err error, opened, requiresLeader bool) bool {
+	err = rpctypes.Error(err)
+	code := Code(err)
+	switch {
+	case errors.Is(err, rpctypes.ErrNoLeader):
+		return !opened && !requiresLeader
+	case code == codes.Unavailable || code == codes.Internal:
+		return true
+	case is(err, rpctypes.ErrGRPCNotSupportedForLearner) || is(err, rpctypes.ErrGRPCWatchCanceled):
+		return true
+	case opened:
+		return false
+	default:
+		return code == codes.DeadlineExceeded || errors.Is(err, context.DeadlineExceeded) ||
+			is(err, rpctypes.ErrGRPCRequestTooManyRequests) || StaleToken(err) ||
+			strings.HasPrefix(rpctypes.ErrorDesc(err), "raft") // "raft proposal dropped", as a leader hands over
+	}
+}
+
+// is compares by text, since the codes of etcd's errors differ between releases.
+func is(err, etcdErr error) bool { return rpctypes.ErrorDesc(err) == rpctypes.ErrorDesc(etcdErr) }
+
+// Oversized returns the size of the message that gRPC, at either end, found too large.
+func Oversized(err error) (size int, ok bool) {
+	st := status.Convert(err)
+	_, sizes, found := strings.Cut(st.Message(), "larger than max (")
+	if !found || st.Code() != codes.ResourceExhausted {
+		return 0, false
+	}
+	_, err = fmt.Sscan(sizes, &size)
+	return size, err == nil
+}
