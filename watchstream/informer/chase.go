@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 )
 
 var errStalled = errors.New("the watch does not deliver a change that etcd has")
@@ -54,12 +56,12 @@ func (c *chaser) awaitWatch(e *epoch, t *target) bool {
 	roundTrip := min(t.roundTrip, progressPatience)
 	// A lagging member answers with too low a revision, and etcd's own Watcher
 	// gets no answer during a catch-up, so the request is repeated.
-	repeat := backoff{first: 4*roundTrip + time.Millisecond, limit: progressPatience}
+	repeat := backoff.Backoff{First: 4*roundTrip + time.Millisecond, Limit: progressPatience}
 	ask := func() <-chan time.Time {
 		if e.isEtcd {
 			w.requestProgress(c.remote)
 		}
-		return time.After(repeat.next())
+		return time.After(repeat.Next())
 	}
 	again := ask()
 	for {

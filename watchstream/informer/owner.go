@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 )
 
 var (
@@ -28,7 +29,7 @@ const healthyWatch = 5 * time.Second
 // owner is the one goroutine that changes the copy.
 type owner struct {
 	*Informer
-	retry backoff
+	retry backoff.Backoff
 
 	// keys is never shared: snapshots are copies of it. Between revisions it
 	// equals applied.
@@ -38,11 +39,13 @@ type owner struct {
 	lastEvent int64
 }
 
-func newOwner(inf *Informer) *owner { return &owner{Informer: inf, retry: newRetryBackoff()} }
+func newOwner(inf *Informer) *owner {
+	return &owner{Informer: inf, retry: backoff.Backoff{First: 50 * time.Millisecond, Limit: 5 * time.Second}}
+}
 
 // run returns why it cannot go on.
 func (o *owner) run(ctx context.Context) error {
-	for ; ctx.Err() == nil; o.retry.sleep(ctx) {
+	for ; ctx.Err() == nil; o.retry.Sleep(ctx) {
 		err := o.relist(ctx)
 		if err == nil {
 			err = o.follow(o.applied.epoch)
@@ -88,7 +91,7 @@ func (o *owner) follow(e *epoch) error {
 		err := o.consume(w)
 		w.end(err)
 		if time.Since(began) > healthyWatch {
-			o.retry.reset()
+			o.retry.Reset()
 		}
 		if needsList(err) {
 			e.end(err)
@@ -97,7 +100,7 @@ func (o *owner) follow(e *epoch) error {
 			return context.Cause(e.ctx)
 		}
 		o.log.Warn("watching again", zap.Int64("revision", o.applied.revision), zap.Error(err))
-		o.retry.sleep(e.ctx)
+		o.retry.Sleep(e.ctx)
 
 		// A new watch knows nothing of the cluster that the old one saw.
 		seen := o.store.current() // A check may have taken it past applied.

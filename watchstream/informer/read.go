@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"strings"
 	"time"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 )
 
 // ErrOutsidePrefix is returned by Get for a key that the informer does not
@@ -86,7 +88,7 @@ func (inf *Informer) WaitRevision(ctx context.Context, revision int64) (*Snapsho
 		b       *barrier
 		pending <-chan struct{}
 		again   <-chan time.Time
-		poll    = backoff{first: 10 * time.Millisecond, limit: time.Second}
+		poll    = backoff.Backoff{First: 10 * time.Millisecond, Limit: time.Second}
 	)
 	for {
 		v := inf.store.view.Load()
@@ -105,7 +107,7 @@ func (inf *Informer) WaitRevision(ctx context.Context, revision int64) (*Snapsho
 			if b.err != nil && inf.ctx.Err() == nil {
 				return nil, b.err
 			}
-			pending, again = nil, time.After(poll.next())
+			pending, again = nil, time.After(poll.Next())
 		case <-ctx.Done():
 			return nil, inf.interrupted(ctx)
 		case <-inf.ctx.Done():

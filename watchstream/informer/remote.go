@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 )
 
 const (
@@ -65,8 +66,8 @@ func (r *remote) lastFailure() error {
 // get retries until etcd answers or ctx ends. Each timeout doubles the time
 // allowed, up to 16 times patience, in case the link is slow and not dead.
 func (r *remote) get(ctx context.Context, patience time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
-	retry := backoff{first: 10 * time.Millisecond, limit: time.Second}
-	for timeout := patience; ; retry.sleep(ctx) {
+	retry := backoff.Backoff{First: 10 * time.Millisecond, Limit: time.Second}
+	for timeout := patience; ; retry.Sleep(ctx) {
 		attempt, cancel := context.WithTimeout(ctx, timeout)
 		resp, err := r.kv.Get(attempt, key, opts...)
 		cancel()

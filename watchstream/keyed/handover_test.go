@@ -82,13 +82,13 @@ func TestIdleKeysLeaveNothingBehind(t *testing.T) {
 			require.NoError(t, d.Submit(t.Context(), fmt.Sprint(i), i))
 		}
 		synctest.Wait()
-		require.Equal(t, keys, d.lanes.peak)
+		require.Equal(t, keys, d.lanes.Room())
 
 		close(gate)
 		synctest.Wait()
 
-		require.Empty(t, d.lanes.byKey)
-		require.LessOrEqual(t, d.lanes.peak, smallTable, "the large map is still held")
+		require.Zero(t, d.lanes.Len())
+		require.LessOrEqual(t, d.lanes.Room(), 64, "the large map is still held")
 		require.Zero(t, d.workers)
 		require.Zero(t, d.pending)
 	})

@@ -21,6 +21,8 @@ import (
 	"errors"
 	"sync"
 	"time"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
 // ErrStopped is returned for an event that is offered after Stop was called.
@@ -39,11 +41,11 @@ type Dispatcher[E any] struct {
 	// mu guards all below, and no handler runs under it. It is an interface so
 	// that a test can submit an event at every point where it is released.
 	mu      sync.Locker
-	lanes   laneTable[E]
-	ready   fifo[*lane[E]] // the runnable lanes, in the order of their turns
-	pending int            // events in all lanes, not counting those being handled
-	workers int            // positive whenever ready is not empty
-	blocked list.List      // of *offer[E]; the first has no room
+	lanes   collection.Table[string, *lane[E]]
+	ready   collection.FIFO[*lane[E]] // the runnable lanes, in the order of their turns
+	pending int                       // events in all lanes, not counting those being handled
+	workers int                       // positive whenever ready is not empty
+	blocked list.List                 // of *offer[E]; the first has no room
 
 	// Stop's results, fixed once finished is closed.
 	left    Leftovers[E]
@@ -67,7 +69,6 @@ func New[E any](cfg Config[E]) (*Dispatcher[E], error) {
 		stopping: make(chan struct{}),
 		finished: make(chan struct{}),
 		mu:       new(sync.Mutex),
-		lanes:    laneTable[E]{byKey: make(map[string]*lane[E])},
 	}
 	d.handlerCtx, d.cancelHandlers = context.WithCancel(context.Background())
 	return d, nil
@@ -139,17 +140,17 @@ func (d *Dispatcher[E]) acceptBlocked() {
 // accept puts an event in its key's lane and reports whether there was room.
 func (d *Dispatcher[E]) accept(item Item[E]) bool {
 	if d.cfg.Window > 0 {
-		if l := d.lanes.byKey[item.Key]; l != nil && !l.pending.empty() {
-			l.pending.tail.value = item.Event
+		if l := d.lanes.Get(item.Key); l != nil && l.pending.Len() > 0 {
+			*l.pending.Back() = item.Event
 			return true
 		}
 	}
 	if d.pending == d.cfg.MaxPending {
 		return false
 	}
-	l := d.lanes.ensure(item.Key)
-	first := l.pending.empty()
-	l.pending.push(item.Event)
+	l := d.lane(item.Key)
+	first := l.pending.Len() == 0
+	l.pending.Push(item.Event)
 	d.pending++
 	switch {
 	case d.cfg.Window > 0:
@@ -177,7 +178,7 @@ func (d *Dispatcher[E]) schedule(l *lane[E]) {
 	if !l.runnable() {
 		return
 	}
-	d.ready.push(l)
+	d.ready.Push(l)
 	if d.workers < d.cfg.Concurrency {
 		d.workers++
 		go d.work(nil)

@@ -1,15 +1,17 @@
 package keyed
 
 import (
-	"maps"
 	"slices"
+	"strings"
 	"time"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
 // A lane is the state of a key that has a pending event or a running handler.
 type lane[E any] struct {
 	key     string
-	pending fifo[E]
+	pending collection.FIFO[E]
 	// window runs while the pending event is held back to collapse a burst.
 	window *time.Timer
 	// current is the event being handled, if running.
@@ -19,42 +21,21 @@ type lane[E any] struct {
 
 // runnable holds exactly while the lane is in the Dispatcher's ready queue.
 func (l *lane[E]) runnable() bool {
-	return !l.running && l.window == nil && !l.pending.empty()
+	return !l.running && l.window == nil && l.pending.Len() > 0
 }
 
-// smallTable is the size of a map that is not worth rebuilding.
-const smallTable = 64
-
-// laneTable finds a key's lane. A Go map never shrinks, so the table is rebuilt
-// as it empties: otherwise keys would go on costing memory after falling idle.
-type laneTable[E any] struct {
-	byKey map[string]*lane[E]
-	peak  int // the most lanes that byKey has held
-}
-
-func (t *laneTable[E]) ensure(key string) *lane[E] {
-	l := t.byKey[key]
+// lane returns the key's lane, which it starts if there is none.
+func (d *Dispatcher[E]) lane(key string) *lane[E] {
+	l := d.lanes.Get(key)
 	if l == nil {
 		l = &lane[E]{key: key}
-		t.byKey[key] = l
-		t.peak = max(t.peak, len(t.byKey))
+		d.lanes.Set(key, l)
 	}
 	return l
 }
 
-func (t *laneTable[E]) remove(l *lane[E]) {
-	delete(t.byKey, l.key)
-	if n := len(t.byKey); t.peak > smallTable && n < t.peak/8 {
-		smaller := make(map[string]*lane[E], n)
-		maps.Copy(smaller, t.byKey)
-		t.byKey, t.peak = smaller, n
-	}
-}
-
-func (t *laneTable[E]) sorted() []*lane[E] {
-	lanes := make([]*lane[E], 0, len(t.byKey))
-	for _, key := range slices.Sorted(maps.Keys(t.byKey)) {
-		lanes = append(lanes, t.byKey[key])
-	}
+func (d *Dispatcher[E]) sortedLanes() []*lane[E] {
+	lanes := d.lanes.Values()
+	slices.SortFunc(lanes, func(a, b *lane[E]) int { return strings.Compare(a.key, b.key) })
 	return lanes
 }

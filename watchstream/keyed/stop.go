@@ -3,6 +3,8 @@ package keyed
 import (
 	"context"
 	"fmt"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
 // An Item is an event with its key.
@@ -48,7 +50,7 @@ func (d *Dispatcher[E]) beginStop() {
 	for d.blocked.Len() > 0 {
 		d.blocked.Remove(d.blocked.Front()).(*offer[E]).answer <- ErrStopped
 	}
-	for _, l := range d.lanes.byKey {
+	for _, l := range d.lanes.Values() {
 		d.closeWindow(l)
 	}
 	d.finishIfDrained()
@@ -68,18 +70,18 @@ func (d *Dispatcher[E]) giveUp(cause error) {
 	if closed(d.finished) {
 		return
 	}
-	for _, l := range d.lanes.sorted() {
+	for _, l := range d.sortedLanes() {
 		if l.running {
 			d.left.Running = append(d.left.Running, Item[E]{l.key, l.current})
 		}
-		for !l.pending.empty() {
-			d.left.Pending = append(d.left.Pending, Item[E]{l.key, l.pending.pop()})
+		for l.pending.Len() > 0 {
+			d.left.Pending = append(d.left.Pending, Item[E]{l.key, l.pending.Pop()})
 		}
 		if !l.running {
-			d.lanes.remove(l)
+			d.lanes.Delete(l.key)
 		}
 	}
-	d.ready, d.pending = fifo[*lane[E]]{}, 0
+	d.ready, d.pending = collection.FIFO[*lane[E]]{}, 0
 	if running, pending := len(d.left.Running), len(d.left.Pending); running+pending > 0 {
 		d.stopErr = fmt.Errorf("keyed: stopped with %d running and %d pending: %w", running, pending, cause)
 	}

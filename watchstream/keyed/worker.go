@@ -46,19 +46,19 @@ func (d *Dispatcher[E]) nextTurn(done *lane[E]) *lane[E] {
 	if done != nil {
 		var none E
 		done.current, done.running = none, false
-		if done.pending.empty() {
-			d.lanes.remove(done)
+		if done.pending.Len() == 0 {
+			d.lanes.Delete(done.key)
 		} else if done.runnable() {
-			d.ready.push(done)
+			d.ready.Push(done)
 		}
 	}
-	if d.ready.empty() {
+	if d.ready.Len() == 0 {
 		d.workers--
 		d.finishIfDrained()
 		return nil
 	}
-	l := d.ready.pop()
-	l.current, l.running = l.pending.pop(), true
+	l := d.ready.Pop()
+	l.current, l.running = l.pending.Pop(), true
 	d.pending--
 	d.acceptBlocked()
 	return l

@@ -27,6 +27,9 @@ func (q *FIFO[T]) Push(v T) {
 // Front returns the oldest item. The queue must not be empty.
 func (q *FIFO[T]) Front() T { return q.ring[q.head] }
 
+// Back returns the place of the newest item. The queue must not be empty.
+func (q *FIFO[T]) Back() *T { return &q.ring[(q.head+q.n-1)&(len(q.ring)-1)] }
+
 // Pop removes and returns the oldest item. The queue must not be empty.
 func (q *FIFO[T]) Pop() T {
 	var zero T

@@ -7,7 +7,7 @@ const (
 	// that long keeps the copy short, which matters because a mutex is held.
 	shrinkAt = 32
 	// A table no larger than this is not worth shrinking.
-	smallTable = 1024
+	smallTable = 64
 )
 
 // Table is a map that shrinks.
@@ -40,6 +40,9 @@ func (t *Table[K, V]) Delete(k K) {
 
 // Len returns the number of entries.
 func (t *Table[K, V]) Len() int { return len(t.m) }
+
+// Room returns how many entries the table holds memory for.
+func (t *Table[K, V]) Room() int { return t.peak }
 
 // Values returns a copy of the values, in no particular order.
 func (t *Table[K, V]) Values() []V {
