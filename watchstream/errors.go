@@ -21,11 +21,6 @@ var (
 		"for a server in this process, or NewFromWatchClient for any other transport")
 	errNilWatchClient = errors.New("watchstream: the WatchClient is nil: pass etcdserverpb.NewWatchClient(conn)")
 	errClosed         = errors.New("watchstream: the Watcher is closed")
-
-	errOpenTimeout = status.Error(codes.Unavailable, "watchstream: opening the stream timed out")
-
-	// errClientClosed is what gRPC says to the streams on a connection that is closed.
-	errClientClosed = status.Error(codes.Canceled, "grpc: the client connection is closing")
 )
 
 func tooLarge(size, limit int) error {

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 )
 
 const (
@@ -26,7 +28,7 @@ type settings struct {
 	stallTimeout  time.Duration
 	cursorRefresh time.Duration
 	share         bool
-	onStateChange func(StateChange)
+	onStateChange func(report.Change)
 }
 
 func newSettings(logger *zap.Logger, opts []Option) (settings, error) {
@@ -119,7 +121,7 @@ func WithStateHandler(handle func(StateChange)) Option {
 		if handle == nil {
 			return errors.New("watchstream: WithStateHandler(nil): pass a function, or leave the option out")
 		}
-		s.onStateChange = handle
+		s.onStateChange = func(c report.Change) { handle(publicChange(c)) }
 		return nil
 	}
 }

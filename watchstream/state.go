@@ -2,12 +2,8 @@ package watchstream
 
 import (
 	"strconv"
-	"time"
 
-	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/relay"
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 )
 
 // State is what a stream or a watch has become.
@@ -32,7 +28,7 @@ func (s State) String() string {
 	if s < Connected || s > Resumed {
 		return "State(" + strconv.Itoa(int(s)) + ")"
 	}
-	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed"}[s-Connected]
+	return report.State(s).String()
 }
 
 // StateChange is given to the function set by [WithStateHandler].
@@ -46,48 +42,6 @@ type StateChange struct {
 	Key string
 }
 
-// handlerGrace is how long Close waits for a logger or a state handler.
-const handlerGrace = 250 * time.Millisecond
-
-// reporter tells the log and the user's handler of state changes, and waits for neither.
-type reporter struct {
-	log     *relay.Relay[StateChange]
-	handler *relay.Relay[StateChange] // nil if there is none
-}
-
-func newReporter(logger *zap.Logger, handle func(StateChange)) reporter {
-	r := reporter{log: relay.New(func(c StateChange) { logChange(logger, c) })}
-	if handle != nil {
-		r.handler = relay.New(handle)
-	}
-	return r
-}
-
-// report passes c on. A routine change is not logged.
-func (r reporter) report(c StateChange, routine bool) {
-	if !routine {
-		r.log.Post(c)
-	}
-	if r.handler != nil {
-		r.handler.Post(c)
-	}
-}
-
-func (r reporter) close() {
-	r.log.Close(handlerGrace)
-	if r.handler != nil {
-		r.handler.Close(handlerGrace)
-	}
-}
-
-func logChange(logger *zap.Logger, c StateChange) {
-	level := zapcore.InfoLevel
-	if c.State == Stalled || c.State == Paused {
-		level = zapcore.WarnLevel
-	}
-	if c.State == Paused || c.State == Resumed {
-		logger.Log(level, "watch "+c.State.String(), zap.String("key", c.Key))
-		return
-	}
-	logger.Log(level, "watch stream "+c.State.String(), zap.String("endpoint", c.Endpoint), zap.Error(c.Err))
+func publicChange(c report.Change) StateChange {
+	return StateChange{State: State(c.State), Endpoint: c.Endpoint, Err: c.Err, Key: c.Key}
 }

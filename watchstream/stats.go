@@ -37,31 +37,24 @@ type Stats struct {
 	Pauses uint64
 }
 
-// healthCounters is the part of Stats that the streams keep, and not the engines.
-type healthCounters struct {
-	stalled            int
-	reconnects, stalls uint64
-}
-
 // Stats returns the Watcher's present figures. It is cheap, and works after Close.
 func (w *Watcher) Stats() Stats {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	c := &w.engines.Counters
+	streams, c := w.pool.Counters()
+	backlog, peak := w.hub.Backlog()
 	return Stats{
 		Watches:          c.Watches,
 		PausedWatches:    c.Paused,
 		Feeds:            c.Feeds,
 		Streams:          c.Streams,
-		StalledStreams:   w.health.stalled,
+		StalledStreams:   streams.Stalled,
 		QueueDepth:       c.Depth,
 		QueuePeak:        c.Peak,
-		BacklogBytes:     w.budget.Used(),
-		BacklogPeakBytes: w.budget.Peak(),
+		BacklogBytes:     backlog,
+		BacklogPeakBytes: peak,
 		CancelsSent:      c.CancelsSent,
 		CancelsCoalesced: c.CancelsCoalesced,
-		Reconnects:       w.health.reconnects,
-		Stalls:           w.health.stalls,
+		Reconnects:       streams.Reconnects,
+		Stalls:           streams.Stalls,
 		Pauses:           c.Pauses,
 	}
 }

@@ -13,40 +13,25 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/budget"
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
-	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
+	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/members"
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Watcher is a [clientv3.Watcher]. It is safe for concurrent use, and holds no
 // goroutine or stream while it has no watch.
 type Watcher struct {
-	settings
 	// broken is why no watch can work, where the constructor had no way to say so.
-	broken  error
-	router  *route.Router
-	maxSend int
-	// cloneBytes is set if keys and values are to be a watch's own and may not be.
-	cloneBytes bool
-	budget     *budget.Budget
-	reporter   reporter
-	reaper     reaper
-
-	goroutines sync.WaitGroup
-	closeOnce  sync.Once
-
-	// mu guards what follows, all engines, and the owner's side of all mailboxes.
-	// Nothing blocks under it.
-	mu      sync.Mutex
-	closed  bool
-	engines engine.Config
-	groups  map[string]*group // by metadataKey
-	scopes  collection.Table[<-chan struct{}, *scope]
-	failure failure
-	health  healthCounters
+	broken    error
+	maxSend   int
+	hub       *delivery.Hub
+	pool      *driver.Pool
+	reporter  *report.Reporter
+	closeOnce sync.Once
 }
 
 var _ clientv3.Watcher = (*Watcher)(nil)
@@ -63,8 +48,8 @@ func New(cli *clientv3.Client, opts ...Option) (*Watcher, error) {
 		return nil, err
 	}
 	callOpts := slices.Concat(clientcompat.CallOptions(cli), clientcompat.CodecOptions())
-	w := newWatcher(s, route.ForClient(cli, callOpts))
-	w.engines.HasPassword = cli.Username != "" && cli.Password != ""
+	w := newWatcher(s, members.ForClient(cli, callOpts))
+	w.pool.Engines.HasPassword = cli.Username != "" && cli.Password != ""
 	for _, opt := range callOpts {
 		if limit, ok := opt.(grpc.MaxSendMsgSizeCallOption); ok {
 			w.maxSend = limit.MaxSendMsgSize
@@ -83,24 +68,22 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 	if wc == nil {
 		err = errNilWatchClient
 	}
-	w := newWatcher(s, route.ForWatchClient(wc, []grpc.CallOption{
+	w := newWatcher(s, members.ForWatchClient(wc, []grpc.CallOption{
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32), // as etcd's client has them
 	}))
 	w.broken = err
-	w.cloneBytes = !s.share // a server in this process gives all watches the same bytes
+	w.hub.CloneBytes = !s.share // a server in this process gives all watches the same bytes
 	return w
 }
 
-func newWatcher(s settings, router *route.Router) *Watcher {
-	return &Watcher{
-		settings: s,
-		router:   router,
-		maxSend:  math.MaxInt32,
-		budget:   budget.New(s.backlogBudget),
-		reporter: newReporter(s.logger, s.onStateChange),
-		engines:  engine.Config{Share: s.share},
-		groups:   make(map[string]*group),
-	}
+func newWatcher(s settings, router *members.Router) *Watcher {
+	mu, reporter := new(sync.Mutex), report.New(s.logger, s.onStateChange)
+	pool := driver.NewPool(mu, driver.Config{
+		Engines: engine.Config{Share: s.share}, Router: router, Reporter: reporter,
+		StallTimeout: s.stallTimeout, CursorRefresh: s.cursorRefresh,
+	})
+	hub := delivery.NewHub(mu, delivery.Config{Engine: pool.Engine, Reporter: reporter, Budget: s.backlogBudget})
+	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, reporter: reporter}
 }
 
 var stockWatcher = reflect.TypeOf(clientv3.NewWatchFromWatchClient(nil, nil))
@@ -124,21 +107,13 @@ func checkClient(cli *clientv3.Client) error {
 // server has the watch, the watch has failed or ctx has ended.
 func (w *Watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
 	if ctx.Err() != nil {
-		return endedWatch(nil)
+		return delivery.Ended(nil)
 	}
 	req, err := w.parse(key, opts)
 	if err != nil {
-		return endedWatch(err)
+		return delivery.Ended(err)
 	}
-	wt := &watch{createdNotify: req.CreatedNotify}
-	ch := wt.mailbox.Open()
-	wt.opening.Add(1)
-
-	if sc, isNew := w.subscribe(ctx, metadataKey(ctx), wt, specOf(key, req), req.Revision); isNew {
-		sc.arm(ctx)
-	}
-	wt.opening.Wait()
-	return ch
+	return w.hub.Watch(ctx, driver.GroupKey(ctx), req)
 }
 
 func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watch, error) {
@@ -147,36 +122,10 @@ func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watc
 	}
 	req, err := clientcompat.ParseWatch(key, opts)
 	// gRPC would end the whole stream over it.
-	if size := len(key) + len(req.End) + wire.CreateOverhead; err == nil && size > w.maxSend {
+	if size := len(key) + len(req.Spec.End) + wire.CreateOverhead; err == nil && size > w.maxSend {
 		err = tooLarge(size, w.maxSend)
 	}
 	return req, err
-}
-
-func specOf(key string, req clientcompat.Watch) wire.Spec {
-	return wire.Spec{
-		Key:            key,
-		End:            req.End,
-		PrevKV:         req.PrevKV,
-		Fragment:       req.Fragment,
-		ProgressNotify: req.ProgressNotify,
-		FilterPut:      req.FilterPut,
-		FilterDelete:   req.FilterDelete,
-	}
-}
-
-func (w *Watcher) subscribe(ctx context.Context, groupKey string, wt *watch, spec wire.Spec, revision int64) (sc *scope, isNew bool) {
-	done := ctx.Done()
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.closed {
-		wt.close()
-		return nil, false
-	}
-	isNew = w.enter(done, wt)
-	wt.group = w.group(ctx, groupKey)
-	wt.group.engine.Subscribe(&wt.subscriber, wt, spec, revision)
-	return wt.scope, isNew
 }
 
 // RequestProgress has a progress notice sent to every watch whose context has the same
@@ -186,15 +135,10 @@ func (w *Watcher) RequestProgress(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	key := metadataKey(ctx)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.closed {
+	if w.hub.Closed() {
 		return errClosed
 	}
-	if g := w.groups[key]; g != nil {
-		g.engine.RequestProgress()
-	}
+	w.pool.RequestProgress(driver.GroupKey(ctx))
 	return w.broken
 }
 
@@ -202,17 +146,9 @@ func (w *Watcher) RequestProgress(ctx context.Context) error {
 // Watcher's goroutines. It leaves the client's connection open, and always returns nil.
 func (w *Watcher) Close() error {
 	w.closeOnce.Do(func() {
-		w.cancelScopes(w.refuseWatches())
-		w.goroutines.Wait()
-		w.reporter.close()
+		w.hub.Close()
+		w.pool.Wait()
+		w.reporter.Close()
 	})
 	return nil
-}
-
-// refuseWatches marks the Watcher closed and returns the scopes that it has.
-func (w *Watcher) refuseWatches() []*scope {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.closed = true
-	return w.scopes.Values()
 }

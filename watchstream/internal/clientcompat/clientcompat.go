@@ -13,6 +13,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // NewHeader gives r a zero header of its own and returns it. The field is a value
@@ -72,10 +74,9 @@ func (r *refuser) watchThrough(c *clientv3.Client) clientv3.WatchResponse {
 
 // Watch is what the options of one Watch call ask for.
 type Watch struct {
-	End      string
-	Revision int64
-
-	PrevKV, Fragment, ProgressNotify, CreatedNotify, FilterPut, FilterDelete bool
+	Spec          wire.Spec
+	Revision      int64
+	CreatedNotify bool
 }
 
 // 3.6 has no getters for these fields of clientv3.Op.
@@ -114,7 +115,7 @@ func opField(name string) int {
 // ParseWatch applies opts. It returns an error where the stock Watcher panics.
 func ParseWatch(key string, opts []clientv3.OpOption) (Watch, error) {
 	if len(opts) == 0 {
-		return Watch{}, nil
+		return Watch{Spec: wire.Spec{Key: key}}, nil
 	}
 	op := new(clientv3.Op)
 	op.WithKeyBytes([]byte(key))
@@ -131,13 +132,16 @@ func ParseWatch(key string, opts []clientv3.OpOption) (Watch, error) {
 		}
 	}
 	return Watch{
-		End:            string(op.RangeBytes()),
-		Revision:       op.Rev(),
-		PrevKV:         v.Field(prevKV).Bool(),
-		Fragment:       v.Field(fragment).Bool(),
-		ProgressNotify: v.Field(progressNotify).Bool(),
-		CreatedNotify:  v.Field(createdNotify).Bool(),
-		FilterPut:      v.Field(filterPut).Bool(),
-		FilterDelete:   v.Field(filterDelete).Bool(),
+		Spec: wire.Spec{
+			Key:            key,
+			End:            string(op.RangeBytes()),
+			PrevKV:         v.Field(prevKV).Bool(),
+			Fragment:       v.Field(fragment).Bool(),
+			ProgressNotify: v.Field(progressNotify).Bool(),
+			FilterPut:      v.Field(filterPut).Bool(),
+			FilterDelete:   v.Field(filterDelete).Bool(),
+		},
+		Revision:      op.Rev(),
+		CreatedNotify: v.Field(createdNotify).Bool(),
 	}, nil
 }

@@ -26,6 +26,7 @@ type Config struct {
 	HasPassword bool
 
 	Counters Counters
+	batches  uint64
 }
 
 // Counters is what the engines have done, and what they hold now.

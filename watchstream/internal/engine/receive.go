@@ -143,7 +143,8 @@ func firstAfter(events []*mvccpb.Event, revision int64) int {
 func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 	// The header of a catch-up batch has the store's revision, which may be far ahead.
 	last := events[len(events)-1].Kv.ModRevision
-	s.batch = Batch{Header: h.At(last), Events: events}
+	s.engine.config.batches++
+	s.batch = Batch{Header: h.At(last), Events: events, Serial: s.engine.config.batches}
 	for sub := range f.subscribers.All() {
 		switch {
 		case sub.cursor >= last:

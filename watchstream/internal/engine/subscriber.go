@@ -5,7 +5,6 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/budget"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -51,8 +50,8 @@ type Batch struct {
 	// Header has the revision of the last event.
 	Header wire.Header
 	Events []*mvccpb.Event
-	// Payload is for the sinks: the first to queue the batch sets it for its twins.
-	Payload *budget.Payload
+	// Serial tells the batch from all others, for the sinks that are given the same one.
+	Serial uint64
 }
 
 // Ending says why a subscriber ended.

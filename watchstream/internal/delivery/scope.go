@@ -1,4 +1,4 @@
-package watchstream
+package delivery
 
 import (
 	"context"
@@ -16,18 +16,18 @@ const slice = 256
 //
 // A watch stays in its scope until its channel is closed, or about to be.
 type scope struct {
-	watcher *Watcher
+	hub     *Hub
 	done    <-chan struct{} // nil for contexts that never end
 	watches collection.List[watch, *watch]
 	disarm  func() bool // nil until armed
 }
 
 // enter puts wt in the scope for done, and reports whether that is new and must be armed.
-func (w *Watcher) enter(done <-chan struct{}, wt *watch) (isNew bool) {
-	sc := w.scopes.Get(done)
+func (h *Hub) enter(done <-chan struct{}, wt *watch) (isNew bool) {
+	sc := h.scopes.Get(done)
 	if sc == nil {
-		sc = &scope{watcher: w, done: done}
-		w.scopes.Set(done, sc)
+		sc = &scope{hub: h, done: done}
+		h.scopes.Set(done, sc)
 		isNew = done != nil
 	}
 	sc.watches.Push(wt)
@@ -37,14 +37,14 @@ func (w *Watcher) enter(done <-chan struct{}, wt *watch) (isNew bool) {
 
 // leave takes wt out of its scope. If that ends the scope, it returns the function
 // to disarm it with, which takes the context's lock and so is not called here.
-func (w *Watcher) leave(wt *watch) (disarm func() bool) {
+func (h *Hub) leave(wt *watch) (disarm func() bool) {
 	sc := wt.scope
 	wt.scope = nil
 	sc.watches.Remove(wt)
 	if !sc.watches.Empty() {
 		return nil
 	}
-	w.scopes.Delete(sc.done)
+	h.scopes.Delete(sc.done)
 	return sc.disarm
 }
 
@@ -58,8 +58,8 @@ func (sc *scope) arm(ctx context.Context) {
 
 // armed keeps disarm, unless the scope has ended in the meantime.
 func (sc *scope) armed(disarm func() bool) bool {
-	sc.watcher.mu.Lock()
-	defer sc.watcher.mu.Unlock()
+	sc.hub.mu.Lock()
+	defer sc.hub.mu.Unlock()
 	sc.disarm = disarm
 	return !sc.watches.Empty()
 }
@@ -83,12 +83,12 @@ type reaper struct {
 }
 
 func (sc *scope) expire() {
-	r := &sc.watcher.reaper
+	r := &sc.hub.reaper
 	if !r.add(sc) {
 		return
 	}
 	for scopes := r.take(); len(scopes) > 0; scopes = r.take() {
-		sc.watcher.cancelScopes(scopes)
+		sc.hub.cancelScopes(scopes)
 	}
 }
 
@@ -111,10 +111,10 @@ func (r *reaper) take() []*scope {
 }
 
 // cancelScopes cancels every watch in scopes, and lets others in between slices.
-func (w *Watcher) cancelScopes(scopes []*scope) {
+func (h *Hub) cancelScopes(scopes []*scope) {
 	var disarms []func() bool
 	for {
-		scopes, disarms = w.cancelSlice(scopes, disarms[:0])
+		scopes, disarms = h.cancelSlice(scopes, disarms[:0])
 		for _, disarm := range disarms {
 			disarm()
 		}
@@ -125,9 +125,9 @@ func (w *Watcher) cancelScopes(scopes []*scope) {
 	}
 }
 
-func (w *Watcher) cancelSlice(scopes []*scope, disarms []func() bool) ([]*scope, []func() bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+func (h *Hub) cancelSlice(scopes []*scope, disarms []func() bool) ([]*scope, []func() bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	for n := 0; n < slice && len(scopes) > 0; {
 		wt := scopes[0].watches.Front()
 		if wt == nil {
@@ -135,9 +135,9 @@ func (w *Watcher) cancelSlice(scopes []*scope, disarms []func() bool) ([]*scope,
 			continue
 		}
 		n++
-		wt.group.engine.Cancel(&wt.subscriber)
+		wt.engine.Cancel(&wt.subscriber)
 		wt.close()
-		if disarm := w.leave(wt); disarm != nil {
+		if disarm := h.leave(wt); disarm != nil {
 			disarms = append(disarms, disarm)
 		}
 	}

@@ -1,4 +1,4 @@
-package watchstream
+package driver
 
 import "context"
 

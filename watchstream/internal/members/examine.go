@@ -1,4 +1,4 @@
-package route
+package members
 
 import (
 	"context"
@@ -8,7 +8,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/liveness"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -48,7 +48,7 @@ func (r *Router) examine(ctx, streamCtx context.Context, endpoint string, c Comp
 		f.same = f.same && s.link.Peer() == c.Peer
 	}
 	f.healthy = r.healthy(limited, conn, h, c)
-	if f.same && c.Symptom == liveness.Silent {
+	if f.same && c.Symptom == health.Silent {
 		f.clogged = r.clogs(ctx, streamCtx, wc, c)
 	}
 	return f

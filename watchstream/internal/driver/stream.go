@@ -1,4 +1,4 @@
-package watchstream
+package driver
 
 import (
 	"context"
@@ -7,40 +7,57 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/members"
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
+
+const (
+	minBackoff = 20 * time.Millisecond
+	maxBackoff = time.Second
+	// slice is how many watches are ended before the mutex is let go.
+	slice = 256
+)
+
+// errClientClosed is what gRPC says to the streams on a connection that is closed.
+var errClientClosed = status.Error(codes.Canceled, "grpc: the client connection is closing")
 
 // stream is the [engine.Driver] of an [engine.Stream]. It runs one session after
 // another, until the engine stops it or an error comes that no other would mend.
 type stream struct {
-	watcher *Watcher
-	core    *engine.Stream // guarded by watcher.mu
-	ctx     context.Context
-	cancel  context.CancelFunc
-	backoff backoff
+	pool   *Pool
+	core   *engine.Stream // guarded by pool.mu
+	ctx    context.Context
+	cancel context.CancelFunc
+	retry  backoff.Backoff
+	// failures counts the sessions in a row that did not last.
+	failures int
 	// abandonedOpens counts those in a row. Sessions use it, one after another.
 	abandonedOpens int
 
 	// Both have room for one signal, so that giving it never blocks.
 	wake, established chan struct{}
 
-	// Guarded by watcher.mu.
-	state State       // zero before the first change
-	link  *route.Link // of the last session that was answered
+	// Guarded by pool.mu.
+	state report.State  // zero before the first change
+	link  *members.Link // of the last session that was answered
 	peer  string
 }
 
-func newStream(values context.Context, w *Watcher, core *engine.Stream) *stream {
+func newStream(values context.Context, p *Pool, core *engine.Stream) *stream {
 	ctx, cancel := context.WithCancel(values)
 	return &stream{
-		watcher:     w,
+		pool:        p,
 		core:        core,
 		ctx:         ctx,
 		cancel:      cancel,
-		backoff:     backoff{failures: core.Attempt()},
+		retry:       backoff.Backoff{First: minBackoff, Limit: maxBackoff},
+		failures:    core.Attempt(),
 		wake:        make(chan struct{}, 1),
 		established: make(chan struct{}, 1),
 	}
@@ -58,52 +75,55 @@ func (s *stream) Wake() { signal(s.wake) }
 
 // Established implements [engine.Driver].
 func (s *stream) Established() {
-	s.become(Connected, nil)
+	s.become(report.Connected, nil)
 	signal(s.established)
 }
 
 // Stop implements [engine.Driver].
 func (s *stream) Stop() {
-	if s.state == Stalled {
-		s.watcher.health.stalled--
+	if s.state == report.Stalled {
+		s.pool.counters.Stalled--
 	}
 	s.cancel()
 }
 
-// locked runs f under the Watcher's mutex.
+// locked runs f under the pool's mutex.
 func (s *stream) locked(f func()) {
-	s.watcher.mu.Lock()
-	defer s.watcher.mu.Unlock()
+	s.pool.mu.Lock()
+	defer s.pool.mu.Unlock()
 	f()
 }
 
 // become records a change of state and reports it. The mutex must be held.
-func (s *stream) become(state State, cause error) {
+func (s *stream) become(state report.State, cause error) {
 	if s.state == state || s.ctx.Err() != nil {
 		return
 	}
-	health := &s.watcher.health
-	if s.state == Stalled {
-		health.stalled--
+	counters := &s.pool.counters
+	if s.state == report.Stalled {
+		counters.Stalled--
 	}
-	if state == Stalled {
-		health.stalled++
-		health.stalls++
+	if state == report.Stalled {
+		counters.Stalled++
+		counters.Stalls++
 	}
-	routine := s.state == 0 && state == Connected
+	tell := s.pool.Reporter.Report
+	if s.state == 0 && state == report.Connected {
+		tell = s.pool.Reporter.Routine
+	}
 	s.state = state
-	s.watcher.reporter.report(StateChange{State: state, Endpoint: s.peer, Err: cause}, routine)
+	tell(report.Change{State: state, Endpoint: s.peer, Err: cause})
 }
 
 func (s *stream) run() {
 	m := newMonitor(s)
 	defer m.close()
 
-	var better *route.Link
+	var better *members.Link
 	for {
-		delay := s.backoff.delay()
-		if better != nil {
-			delay = 0
+		var delay time.Duration
+		if better == nil && s.failures > 1 { // the first retry does not wait
+			delay = s.retry.Next()
 		}
 		began := time.Now().Add(delay)
 		session := s.startSession(better, delay)
@@ -124,7 +144,11 @@ func (s *stream) run() {
 			s.fail(rpctypes.Error(err))
 			return
 		}
-		s.backoff.failed(time.Since(began))
+		if time.Since(began) >= maxBackoff {
+			s.failures = 0
+			s.retry.Reset()
+		}
+		s.failures++
 		s.locked(func() { s.reconnect(err, better != nil) })
 	}
 }
@@ -141,9 +165,9 @@ func (s *stream) survives(err error, opened bool) bool {
 }
 
 func (s *stream) reconnect(cause error, moving bool) {
-	s.watcher.health.reconnects++
-	if moving || s.state != Stalled { // one more failure is no news of a stalled stream
-		s.become(Reconnecting, cause)
+	s.pool.counters.Reconnects++
+	if moving || s.state != report.Stalled { // one more failure is no news of a stalled stream
+		s.become(report.Reconnecting, cause)
 	}
 	s.link = nil
 	s.core.Disconnect()

@@ -1,4 +1,4 @@
-package watchstream
+package driver
 
 import (
 	"context"
@@ -9,7 +9,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
+	"github.com/watchstream/etcdwatch/watchstream/internal/members"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -21,6 +22,8 @@ const (
 	// maxOpenDoublings caps the time limit on opening, at 192 s by default.
 	maxOpenDoublings = 4
 )
+
+var errOpenTimeout = status.Error(codes.Unavailable, "watchstream: opening the stream timed out")
 
 // session is the life of one gRPC stream: a receiver that waits for nothing but Recv,
 // and a sender that alone calls Send. Neither ever waits for the other, which is why
@@ -36,13 +39,13 @@ type session struct {
 }
 
 // startSession serves link, or if that is nil opens one after delay.
-func (s *stream) startSession(link *route.Link, delay time.Duration) *session {
+func (s *stream) startSession(link *members.Link, delay time.Duration) *session {
 	ctx, cancel := context.WithCancelCause(s.ctx)
 	ss := &session{stream: s, cancel: cancel, done: make(chan struct{})}
 	go func() {
 		defer close(ss.done)
 		if link == nil {
-			pause(ctx, delay)
+			backoff.Sleep(ctx, delay)
 			if link, ss.err = ss.open(ctx); ss.err != nil {
 				return
 			}
@@ -55,13 +58,13 @@ func (s *stream) startSession(link *route.Link, delay time.Duration) *session {
 
 // open has a time limit, because logging in may never return: etcd's client retries a
 // refused login by recursion. The limit grows, so that a login that is only slow succeeds.
-func (ss *session) open(ctx context.Context) (*route.Link, error) {
+func (ss *session) open(ctx context.Context) (*members.Link, error) {
 	s := ss.stream
-	if timeout := s.watcher.stallTimeout; timeout > 0 {
+	if timeout := s.pool.StallTimeout; timeout > 0 {
 		limit := max(timeout, timeout<<(1+s.abandonedOpens)) // max, should it overflow
 		defer time.AfterFunc(limit, func() { ss.cancel(errOpenTimeout) }).Stop()
 	}
-	link, err := s.watcher.router.Open(ctx)
+	link, err := s.pool.Router.Open(ctx)
 	switch {
 	case err == nil:
 		s.abandonedOpens = 0
@@ -79,14 +82,14 @@ func (ss *session) close() error {
 	return ss.err
 }
 
-func (ss *session) serve(ctx context.Context, link *route.Link) error {
+func (ss *session) serve(ctx context.Context, link *members.Link) error {
 	var others sync.WaitGroup
 	defer others.Wait()
 	defer ss.cancel(nil)
 	others.Go(func() {
 		err := ss.send(ctx, link.Stream)
 		if err != nil {
-			pause(ctx, sendGrace)
+			backoff.Sleep(ctx, sendGrace)
 			ss.cancel(status.Error(codes.Unavailable, "watchstream: sending failed: "+err.Error()))
 		}
 	})
@@ -102,7 +105,7 @@ func (ss *session) serve(ctx context.Context, link *route.Link) error {
 	return err
 }
 
-func (ss *session) receive(link *route.Link) error {
+func (ss *session) receive(link *members.Link) error {
 	s := ss.stream
 	for first := true; ; first = false {
 		resp, err := link.Stream.Recv()
@@ -148,16 +151,5 @@ func (ss *session) send(ctx context.Context, to pb.Watch_WatchClient) error {
 		case <-ctx.Done():
 			return nil
 		}
-	}
-}
-
-// pause waits for d, or until ctx ends.
-func pause(ctx context.Context, d time.Duration) {
-	if d <= 0 {
-		return
-	}
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
 	}
 }

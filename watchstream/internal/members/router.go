@@ -1,10 +1,10 @@
-// Package route chooses the endpoint for a stream.
+// Package members chooses the endpoint for a stream.
 //
 // A stream starts on the client's own connection, whose balancer cannot be steered
 // and keeps a dead endpoint in rotation. When the stream looks unwell, a survey
 // examines every endpoint over a connection of its own, and the stream takes over
 // the best of them until that breaks too.
-package route
+package members
 
 import (
 	"context"

@@ -1,25 +1,25 @@
-package watchstream
+package delivery
 
 import (
 	"sync"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/budget"
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/mailbox"
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // watch is one Watch call. It joins an [engine.Subscriber], whose [engine.Sink] it
-// is, to a [mailbox.Mailbox], whose [mailbox.Owner] it is.
+// is, to a [Mailbox], whose [Owner] it is.
 type watch struct {
 	collection.Links[watch] // on its scope's list
 	subscriber              engine.Subscriber
-	mailbox                 mailbox.Mailbox
-	group                   *group
+	mailbox                 Mailbox
+	hub                     *Hub
+	engine                  *engine.Engine
 	scope                   *scope // nil once the channel is closed, or about to be
 
 	// opening holds the Watch call until release.
@@ -28,9 +28,9 @@ type watch struct {
 	createdNotify bool
 }
 
-// endedWatch returns a closed channel that holds err, unless that is nil.
-func endedWatch(err error) clientv3.WatchChan {
-	var m mailbox.Mailbox
+// Ended returns a closed channel that holds err, unless that is nil.
+func Ended(err error) clientv3.WatchChan {
+	var m Mailbox
 	ch := m.Open()
 	if err != nil {
 		r := clientcompat.Failure(err)
@@ -64,19 +64,19 @@ func (wt *watch) Open(h wire.Header) {
 
 // Deliver implements [engine.Sink].
 func (wt *watch) Deliver(b *engine.Batch, from int) bool {
-	w := wt.group.watcher
-	r := clientv3.WatchResponse{Events: copyEvents(b.Events[from:], w.cloneBytes)}
+	h := wt.hub
+	r := clientv3.WatchResponse{Events: copyEvents(b.Events[from:], h.CloneBytes)}
 	setHeader(&r, b.Header)
 	if wt.mailbox.Offer(&r) {
 		return true
 	}
-	if b.Payload == nil {
-		b.Payload = budget.NewPayload(payloadSize(b.Events))
+	if h.batch != b.Serial {
+		h.batch, h.payload = b.Serial, NewPayload(payloadSize(b.Events))
 	}
-	if wt.mailbox.Queue(wt, &r, budget.Cost{Own: ownSize(&r), Payload: b.Payload}) {
+	if wt.mailbox.Queue(wt, &r, Cost{Own: ownSize(&r), Payload: h.payload}) {
 		return true
 	}
-	w.reporter.report(StateChange{State: Paused, Key: wt.subscriber.Key()}, false)
+	h.Reporter.Report(report.Change{State: report.Paused, Key: wt.subscriber.Key()})
 	return false
 }
 
@@ -84,35 +84,35 @@ func (wt *watch) Deliver(b *engine.Batch, from int) bool {
 func (wt *watch) Progress(h wire.Header) bool {
 	var r clientv3.WatchResponse
 	setHeader(&r, h)
-	return wt.mailbox.Offer(&r) || wt.mailbox.Queue(wt, &r, budget.Cost{Own: ownSize(&r)})
+	return wt.mailbox.Offer(&r) || wt.mailbox.Queue(wt, &r, Cost{Own: ownSize(&r)})
 }
 
 // End implements [engine.Sink].
 func (wt *watch) End(e engine.Ending) {
-	sc, response := wt.scope, wt.group.watcher.failure.response(e)
+	sc, response := wt.scope, wt.hub.failure.response(e)
 	wt.mailbox.End(wt, func() (clientv3.WatchResponse, bool) {
 		return response(), !sc.expired() // a cancelled watch closes without an error
 	})
 	wt.release()
 }
 
-// Budget implements [mailbox.Owner].
-func (wt *watch) Budget() *budget.Budget { return wt.group.watcher.budget }
+// Budget implements [Owner].
+func (wt *watch) Budget() *Budget { return wt.hub.budget }
 
-// Go implements [mailbox.Owner].
-func (wt *watch) Go(pump func()) { wt.group.watcher.goroutines.Go(pump) }
+// Go implements [Owner].
+func (wt *watch) Go(pump func()) { wt.hub.goroutines.Go(pump) }
 
-// Drained implements [mailbox.Owner].
+// Drained implements [Owner].
 func (wt *watch) Drained() {
-	w := wt.group.watcher
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if wt.group.engine.Resume(&wt.subscriber) {
-		w.reporter.report(StateChange{State: Resumed, Key: wt.subscriber.Key()}, false)
+	h := wt.hub
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if wt.engine.Resume(&wt.subscriber) {
+		h.Reporter.Report(report.Change{State: report.Resumed, Key: wt.subscriber.Key()})
 	}
 }
 
-// Finished implements [mailbox.Owner].
+// Finished implements [Owner].
 func (wt *watch) Finished() {
 	if disarm := wt.leaveScope(); disarm != nil {
 		disarm()
@@ -120,11 +120,11 @@ func (wt *watch) Finished() {
 }
 
 func (wt *watch) leaveScope() (disarm func() bool) {
-	w := wt.group.watcher
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	h := wt.hub
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	if wt.scope == nil {
 		return nil
 	}
-	return w.leave(wt)
+	return h.leave(wt)
 }

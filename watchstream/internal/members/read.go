@@ -1,4 +1,4 @@
-package route
+package members
 
 import (
 	"context"

@@ -1,6 +1,4 @@
-// Package budget accounts for the bytes in all backlogs of one Watcher, and
-// decides which of them may grow.
-package budget
+package delivery
 
 import "sync/atomic"
 
@@ -8,15 +6,16 @@ import "sync/atomic"
 // that, one stuck watch would get every healthy one paused at its first burst.
 const headroom = 8
 
-// Budget is safe for concurrent use.
+// Budget accounts for the bytes in all backlogs of one Watcher, and decides which of
+// them may grow. It is safe for concurrent use.
 type Budget struct {
 	limit      int64
 	used, peak atomic.Int64
 	backlogs   atomic.Int64
 }
 
-// New returns a budget of limit bytes. Zero means no limit.
-func New(limit int64) *Budget { return &Budget{limit: limit} }
+// NewBudget returns a budget of limit bytes. Zero means no limit.
+func NewBudget(limit int64) *Budget { return &Budget{limit: limit} }
 
 // Used returns the bytes that are held now.
 func (b *Budget) Used() int64 { return b.used.Load() }

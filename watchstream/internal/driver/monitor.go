@@ -1,4 +1,4 @@
-package watchstream
+package driver
 
 import (
 	"context"
@@ -6,8 +6,9 @@ import (
 	"time"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/liveness"
-	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/members"
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -24,13 +25,13 @@ const (
 )
 
 // monitor looks after one stream across its sessions. It pings the stream, reads the
-// cluster's revision, asks a [liveness.Detector] what to make of both, and has the
+// cluster's revision, asks a [health.Detector] what to make of both, and has the
 // endpoints surveyed when something looks wrong. Only the stream's goroutine uses it.
 type monitor struct {
 	stream   *stream
-	router   *route.Router
+	router   *members.Router
 	tick     time.Duration
-	detector liveness.Detector
+	detector health.Detector
 
 	ticks, refreshes <-chan time.Time // nil if turned off
 	// The first counts ticks, and the others are the tick to wait for.
@@ -39,24 +40,24 @@ type monitor struct {
 	skippedRefreshes                   int
 
 	read   job[reading]
-	survey job[route.Verdict]
+	survey job[members.Verdict]
 	// complaint is what the running survey is about.
-	complaint route.Complaint
+	complaint members.Complaint
 }
 
 type reading struct {
-	route.Reading
+	members.Reading
 	before engine.Status
 }
 
 func newMonitor(s *stream) *monitor {
 	m := &monitor{
 		stream:      s,
-		router:      s.watcher.router,
-		tick:        s.watcher.stallTimeout / liveness.TicksPerTimeout,
+		router:      s.pool.Router,
+		tick:        s.pool.StallTimeout / health.TicksPerTimeout,
 		replayTicks: replayTicks,
 	}
-	m.ticks, m.refreshes = time.Tick(m.tick), time.Tick(s.watcher.cursorRefresh)
+	m.ticks, m.refreshes = time.Tick(m.tick), time.Tick(s.pool.CursorRefresh)
 	return m
 }
 
@@ -67,7 +68,7 @@ func (m *monitor) close() {
 
 // follow returns when the session is done, or should be ended for the cause given: to
 // move to a better link, or without one because the client is closed.
-func (m *monitor) follow(sessionDone <-chan struct{}) (better *route.Link, cause error) {
+func (m *monitor) follow(sessionDone <-chan struct{}) (better *members.Link, cause error) {
 	for {
 		select {
 		case <-sessionDone:
@@ -104,8 +105,8 @@ func (m *monitor) onEstablished() {
 		return
 	}
 	m.close()
-	m.detector = liveness.Detector{}
-	m.nextRead, m.nextKey, m.nextSurvey = m.now+liveness.CheckEvery, 0, 0
+	m.detector = health.Detector{}
+	m.nextRead, m.nextKey, m.nextSurvey = m.now+health.CheckEvery, 0, 0
 	// A rollback can be proved only until new writes have made up for it.
 	if st := m.status(); st.Head < st.Seen {
 		m.startRead()
@@ -126,21 +127,21 @@ func (m *monitor) onTick() {
 	s := m.stream
 	m.now++
 	var st engine.Status
-	var symptom liveness.Symptom
+	var symptom health.Symptom
 	s.locked(func() {
 		st = s.core.Status()
 		symptom = m.detector.Tick(st)
-		if m.now%liveness.CheckEvery == 0 {
+		if m.now%health.CheckEvery == 0 {
 			s.core.Ping()
 		}
-		if symptom == liveness.None && st.Dialect != wire.Unknown {
-			s.become(Connected, nil)
+		if symptom == health.None && st.Dialect != wire.Unknown {
+			s.become(report.Connected, nil)
 		}
 	})
 	if st.Dialect != wire.Unknown && m.now >= m.nextRead && !m.read.running() {
 		m.startRead()
 	}
-	if symptom == liveness.None {
+	if symptom == health.None {
 		m.abandonSurvey()
 		m.replayTicks = replayTicks
 	} else if m.now >= m.nextSurvey && !m.survey.running() {
@@ -151,7 +152,7 @@ func (m *monitor) onTick() {
 func (m *monitor) startRead() {
 	s := m.stream
 	var st engine.Status
-	var link *route.Link
+	var link *members.Link
 	var peer string
 	s.locked(func() { st, link, peer = s.core.Status(), s.link, s.peer })
 	// Without a cluster id it is not etcd behind the stream, and revisions prove nothing.
@@ -161,7 +162,7 @@ func (m *monitor) startRead() {
 	if m.now < m.nextKey {
 		st.ReadableKey = ""
 	}
-	m.nextRead = m.now + liveness.CheckEvery
+	m.nextRead = m.now + health.CheckEvery
 	m.read.start(s.ctx, func(ctx context.Context) reading {
 		return reading{m.router.Read(ctx, link, peer, st.ReadableKey, m.tick), st}
 	})
@@ -190,32 +191,32 @@ func (m *monitor) onReading(r reading) {
 	}
 }
 
-func (m *monitor) startSurvey(symptom liveness.Symptom, st engine.Status) {
+func (m *monitor) startSurvey(symptom health.Symptom, st engine.Status) {
 	s := m.stream
-	m.complaint = route.Complaint{Symptom: symptom, Status: st, Target: m.detector.Target(), Tick: m.tick}
+	m.complaint = members.Complaint{Symptom: symptom, Status: st, Target: m.detector.Target(), Tick: m.tick}
 	c := m.complaint
 	s.locked(func() {
 		c.Peer = s.peer
-		if symptom == liveness.Silent {
+		if symptom == health.Silent {
 			c.Replay, c.ReplayLimit = s.core.Replay(), time.Duration(m.replayTicks)*m.tick
 		}
 	})
-	m.survey.start(s.ctx, func(ctx context.Context) route.Verdict { return m.router.Survey(ctx, s.ctx, c) })
+	m.survey.start(s.ctx, func(ctx context.Context) members.Verdict { return m.router.Survey(ctx, s.ctx, c) })
 }
 
 func (m *monitor) abandonSurvey() { m.survey.abandon().Better.Close() }
 
-func (m *monitor) onVerdict(v route.Verdict) (better *route.Link, cause error) {
+func (m *monitor) onVerdict(v members.Verdict) (better *members.Link, cause error) {
 	symptom := m.complaint.Symptom
-	m.nextSurvey = m.now + liveness.CheckEvery
+	m.nextSurvey = m.now + health.CheckEvery
 	if m.recovered() {
 		v.Better.Close()
 		return nil, nil
 	}
 	if v.Unfounded {
 		m.detector.Acquit()
-		m.nextSurvey = m.now + liveness.TicksPerTimeout
-		if symptom == liveness.Silent {
+		m.nextSurvey = m.now + health.TicksPerTimeout
+		if symptom == health.Silent {
 			m.replayTicks *= 2
 		}
 		return nil, nil
@@ -225,8 +226,8 @@ func (m *monitor) onVerdict(v route.Verdict) (better *route.Link, cause error) {
 	if v.Better == nil {
 		stall = fmt.Errorf("%w, and no endpoint is better", cause)
 	}
-	if symptom != liveness.Unconnected || (v.Better == nil && m.detector.Overdue()) {
-		m.stream.locked(func() { m.stream.become(Stalled, stall) })
+	if symptom != health.Unconnected || (v.Better == nil && m.detector.Overdue()) {
+		m.stream.locked(func() { m.stream.become(report.Stalled, stall) })
 	}
 	return v.Better, cause
 }
@@ -235,11 +236,11 @@ func (m *monitor) onVerdict(v route.Verdict) (better *route.Link, cause error) {
 func (m *monitor) recovered() bool {
 	st, c := m.status(), m.complaint
 	switch c.Symptom {
-	case liveness.Unconnected:
+	case health.Unconnected:
 		return st.Dialect != wire.Unknown
-	case liveness.Silent:
+	case health.Silent:
 		return st.Heard != c.Status.Heard
-	case liveness.Behind:
+	case health.Behind:
 		return st.Head >= m.detector.Target()
 	default:
 		return false

@@ -1,4 +1,4 @@
-package relay_test
+package report
 
 import (
 	"testing"
@@ -6,17 +6,15 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/relay"
 )
 
 func TestABlockedHandlerLosesOnlyTheOldest(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		handled := make(chan int)
-		r := relay.New(func(v int) { handled <- v })
+		r := newRelay(func(v int) { handled <- v })
 		r.Post(-1)
 		synctest.Wait()
-		for v := range relay.Capacity + 10 {
+		for v := range capacity + 10 {
 			r.Post(v)
 		}
 		require.Equal(t, -1, <-handled)

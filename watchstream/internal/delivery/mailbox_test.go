@@ -1,4 +1,4 @@
-package mailbox_test
+package delivery
 
 import (
 	"math/rand/v2"
@@ -9,29 +9,26 @@ import (
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/budget"
-	"github.com/watchstream/etcdwatch/watchstream/internal/mailbox"
 )
 
 type owner struct {
 	sync.WaitGroup
-	budget   *budget.Budget
+	budget   *Budget
 	drained  chan struct{}
 	finished atomic.Int64
 }
 
-func (o *owner) Budget() *budget.Budget { return o.budget }
-func (o *owner) Drained()               { o.drained <- struct{}{} }
-func (o *owner) Finished()              { o.finished.Add(1) }
+func (o *owner) Budget() *Budget { return o.budget }
+func (o *owner) Drained()        { o.drained <- struct{}{} }
+func (o *owner) Finished()       { o.finished.Add(1) }
 
 // The owner races the pump and the consumer: to refill a backlog as it retires, to be
 // refused as it drains, and to end or close it at any point.
 func TestTheConsumerGetsAPrefixOfWhatWasPutAndThenTheClose(t *testing.T) {
 	for seed := range uint64(2000) {
 		rng := rand.New(rand.NewPCG(seed, 0))
-		o := &owner{budget: budget.New(3), drained: make(chan struct{}, 1)}
-		var m mailbox.Mailbox
+		o := &owner{budget: NewBudget(3), drained: make(chan struct{}, 1)}
+		var m Mailbox
 		ch := m.Open()
 		var got []int64
 		var consumer sync.WaitGroup
@@ -44,7 +41,7 @@ func TestTheConsumerGetsAPrefixOfWhatWasPutAndThenTheClose(t *testing.T) {
 		n := rng.Int64N(20)
 		for i := range n {
 			r := clientv3.WatchResponse{CompactRevision: i}
-			for !m.Offer(&r) && !m.Queue(o, &r, budget.Cost{Own: 1}) {
+			for !m.Offer(&r) && !m.Queue(o, &r, Cost{Own: 1}) {
 				<-o.drained
 			}
 			if rng.IntN(3) == 0 {

@@ -1,9 +1,4 @@
-// Package mailbox is one watch's channel and the backlog behind it. It is the only
-// code that sends on that channel or closes it.
-//
-// A response goes straight to the channel while there is no backlog. A goroutine,
-// the pump, runs only while there is one.
-package mailbox
+package delivery
 
 import (
 	"sync"
@@ -11,14 +6,13 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/budget"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
 // Owner is the watch that a mailbox belongs to.
 type Owner interface {
 	// Budget returns the budget that the backlog counts against.
-	Budget() *budget.Budget
+	Budget() *Budget
 	// Go runs the pump on a goroutine.
 	Go(pump func())
 	// Drained is called by the pump when a backlog that refused a response is empty.
@@ -27,7 +21,11 @@ type Owner interface {
 	Finished()
 }
 
-// Mailbox never blocks its owner, who must not call its methods concurrently, and
+// Mailbox is one watch's channel and the backlog behind it. No other code sends on that
+// channel or closes it. A response goes straight to the channel while there is no backlog.
+// A goroutine, the pump, runs only while there is one.
+//
+// It never blocks its owner, who must not call its methods concurrently, and
 // who may call only Close after End and nothing after Close.
 type Mailbox struct {
 	ch chan clientv3.WatchResponse
@@ -38,7 +36,7 @@ type Mailbox struct {
 
 type item struct {
 	response clientv3.WatchResponse
-	cost     budget.Cost
+	cost     Cost
 }
 
 type backlog struct {
@@ -46,7 +44,7 @@ type backlog struct {
 
 	mu      sync.Mutex
 	items   collection.FIFO[item] // the front one is being sent
-	account budget.Account
+	account Account
 	last    func() (clientv3.WatchResponse, bool) // set by End
 	refused bool
 	retired bool // the pump has left, and the channel is the owner's again
@@ -74,7 +72,7 @@ func (m *Mailbox) Offer(r *clientv3.WatchResponse) bool {
 
 // Queue appends r to the backlog and reports true. If the budget forbids that, it
 // reports false, and the owner is told when the backlog has drained.
-func (m *Mailbox) Queue(owner Owner, r *clientv3.WatchResponse, cost budget.Cost) bool {
+func (m *Mailbox) Queue(owner Owner, r *clientv3.WatchResponse, cost Cost) bool {
 	b := m.lockBacklog(owner)
 	defer b.mu.Unlock()
 	if !b.account.MayGrow() {

@@ -1,4 +1,4 @@
-package watchstream
+package driver
 
 import (
 	"context"
@@ -13,16 +13,16 @@ import (
 // group is the watches that have the same outgoing gRPC metadata, and so can share a
 // stream. It is its engine's [engine.Host].
 type group struct {
-	watcher *Watcher
-	key     string
+	pool *Pool
+	key  string
 	// values is the first caller's context, without its deadline or cancellation.
 	values context.Context
 	engine *engine.Engine
 }
 
-// metadataKey is equal for two contexts exactly if their outgoing metadata is. It may
+// GroupKey is equal for two contexts exactly if their outgoing metadata is. It may
 // hold a token, so it is never logged.
-func metadataKey(ctx context.Context) string {
+func GroupKey(ctx context.Context) string {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	if len(md) == 0 {
 		return ""
@@ -36,27 +36,28 @@ func requiresLeader(ctx context.Context) bool {
 	return len(values) > 0 && values[0] == rpctypes.MetadataHasLeader
 }
 
-// group returns the group with the given key, which ctx starts if there is none.
-func (w *Watcher) group(ctx context.Context, key string) *group {
-	g := w.groups[key]
+// Engine returns the engine for the given [GroupKey], which ctx starts if there is none.
+// The mutex must be held.
+func (p *Pool) Engine(ctx context.Context, key string) *engine.Engine {
+	g := p.groups[key]
 	if g == nil {
-		g = &group{watcher: w, key: key, values: context.WithoutCancel(ctx)}
-		g.engine = engine.New(&w.engines, g)
-		w.groups[key] = g
+		g = &group{pool: p, key: key, values: context.WithoutCancel(ctx)}
+		g.engine = engine.New(&p.Engines, g)
+		p.groups[key] = g
 	}
-	return g
+	return g.engine
 }
 
 // Start implements [engine.Host].
 func (g *group) Start(core *engine.Stream) engine.Driver {
-	s := newStream(g.values, g.watcher, core)
-	g.watcher.goroutines.Go(s.run)
+	s := newStream(g.values, g.pool, core)
+	g.pool.goroutines.Go(s.run)
 	return s
 }
 
 // Idle implements [engine.Host].
 func (g *group) Idle() {
-	if g.watcher.groups[g.key] == g {
-		delete(g.watcher.groups, g.key)
+	if g.pool.groups[g.key] == g {
+		delete(g.pool.groups, g.key)
 	}
 }

@@ -1,9 +1,9 @@
-// Package liveness decides when a stream looks unwell. It only raises suspicion:
-// package route finds out whether there is anything to it.
+// Package health decides when a stream looks unwell. It only raises suspicion:
+// package members finds out whether there is anything to it.
 //
 // It counts ticks and has no clock, so a process that was suspended does not wake
 // up to find every stream overdue.
-package liveness
+package health
 
 import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"

@@ -1,4 +1,4 @@
-package route
+package members
 
 import (
 	"context"
@@ -6,13 +6,13 @@ import (
 	"time"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/liveness"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // Complaint describes a stream that looks unwell.
 type Complaint struct {
-	Symptom liveness.Symptom
+	Symptom health.Symptom
 	Status  engine.Status
 	// Peer is the address that the stream is connected to.
 	Peer string
@@ -60,7 +60,7 @@ func (r *Router) Survey(ctx, streamCtx context.Context, c Complaint) Verdict {
 	for range endpoints {
 		f := <-results
 		findings = append(findings, f)
-		if f.healthy && c.Symptom == liveness.Unconnected {
+		if f.healthy && c.Symptom == health.Unconnected {
 			cancel() // there is no member of its own to hear from first
 		}
 	}
@@ -73,8 +73,8 @@ func (r *Router) Survey(ctx, streamCtx context.Context, c Complaint) Verdict {
 	return verdict
 }
 
-func judge(symptom liveness.Symptom, findings []finding) Verdict {
-	streamWorks := symptom == liveness.Behind || symptom == liveness.Isolated
+func judge(symptom health.Symptom, findings []finding) Verdict {
+	streamWorks := symptom == health.Behind || symptom == health.Isolated
 	noneHealthy := !slices.ContainsFunc(findings, func(f finding) bool { return f.healthy })
 	for _, f := range findings {
 		slowLink := f.clogged && (f.healthy || noneHealthy) // and not a member that is stuck

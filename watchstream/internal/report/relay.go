@@ -1,6 +1,4 @@
-// Package relay hands values to code that may block, such as a logger or a user's
-// callback, from code that must not.
-package relay
+package report
 
 import (
 	"sync"
@@ -9,12 +7,12 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
-// Capacity is how many values wait for a blocked handler before the oldest is dropped.
-const Capacity = 4096
+// capacity is how many values wait for a blocked handler before the oldest is dropped.
+const capacity = 4096
 
-// Relay calls a handler with each value, one at a time and in order. It has a
-// goroutine only while it has values.
-type Relay[T any] struct {
+// relay hands values to code that may block, from code that must not. It calls a handler
+// with each, one at a time and in order, and has a goroutine only while it has values.
+type relay[T any] struct {
 	handle func(T)
 
 	mu      sync.Mutex
@@ -23,17 +21,17 @@ type Relay[T any] struct {
 	closed  bool
 }
 
-// New returns a relay to handle.
-func New[T any](handle func(T)) *Relay[T] { return &Relay[T]{handle: handle} }
+// newRelay returns a relay to handle.
+func newRelay[T any](handle func(T)) *relay[T] { return &relay[T]{handle: handle} }
 
 // Post never blocks.
-func (r *Relay[T]) Post(v T) {
+func (r *relay[T]) Post(v T) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.closed {
 		return
 	}
-	if r.queue.Len() == Capacity {
+	if r.queue.Len() == capacity {
 		r.queue.Pop()
 	}
 	r.queue.Push(v)
@@ -43,13 +41,13 @@ func (r *Relay[T]) Post(v T) {
 	}
 }
 
-func (r *Relay[T]) run() {
+func (r *relay[T]) run() {
 	for v, ok := r.next(); ok; v, ok = r.next() {
 		r.handle(v)
 	}
 }
 
-func (r *Relay[T]) next() (v T, ok bool) {
+func (r *relay[T]) next() (v T, ok bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.queue.Len() > 0 {
@@ -62,7 +60,7 @@ func (r *Relay[T]) next() (v T, ok bool) {
 
 // Close gives the handler up to grace to finish, and then drops what is left. The
 // wait is bounded because the handler may be stuck, or may itself be the caller.
-func (r *Relay[T]) Close(grace time.Duration) {
+func (r *relay[T]) Close(grace time.Duration) {
 	running := r.refuseMore()
 	if running == nil {
 		return
@@ -76,7 +74,7 @@ func (r *Relay[T]) Close(grace time.Duration) {
 	}
 }
 
-func (r *Relay[T]) refuseMore() <-chan struct{} {
+func (r *relay[T]) refuseMore() <-chan struct{} {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.closed = true

@@ -1,0 +1,85 @@
+// Package report tells the log and the user's handler of changes of state, and waits
+// for neither.
+package report
+
+import (
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+)
+
+// State has the values and the meanings of watchstream.State.
+type State int
+
+// The states of streams and of watches.
+const (
+	Connected State = iota + 1
+	Reconnecting
+	Stalled
+	Paused
+	Resumed
+)
+
+func (s State) String() string {
+	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed"}[s-Connected]
+}
+
+// Change has the fields of watchstream.StateChange.
+type Change struct {
+	State    State
+	Endpoint string
+	Err      error
+	Key      string
+}
+
+// handlerGrace is how long Close waits for a logger or a state handler.
+const handlerGrace = 250 * time.Millisecond
+
+// Reporter is safe for concurrent use.
+type Reporter struct {
+	log     *relay[Change]
+	handler *relay[Change] // nil if there is none
+}
+
+// New returns a reporter to logger and to handle, which may be nil.
+func New(logger *zap.Logger, handle func(Change)) *Reporter {
+	r := &Reporter{log: newRelay(func(c Change) { logChange(logger, c) })}
+	if handle != nil {
+		r.handler = newRelay(handle)
+	}
+	return r
+}
+
+// Report logs c and gives it to the handler.
+func (r *Reporter) Report(c Change) {
+	r.log.Post(c)
+	r.Routine(c)
+}
+
+// Routine gives the handler a change that is not worth a line in the log.
+func (r *Reporter) Routine(c Change) {
+	if r.handler != nil {
+		r.handler.Post(c)
+	}
+}
+
+// Close waits a little for what has been reported, and drops the rest.
+func (r *Reporter) Close() {
+	r.log.Close(handlerGrace)
+	if r.handler != nil {
+		r.handler.Close(handlerGrace)
+	}
+}
+
+func logChange(logger *zap.Logger, c Change) {
+	level := zapcore.InfoLevel
+	if c.State == Stalled || c.State == Paused {
+		level = zapcore.WarnLevel
+	}
+	if c.State == Paused || c.State == Resumed {
+		logger.Log(level, "watch "+c.State.String(), zap.String("key", c.Key))
+		return
+	}
+	logger.Log(level, "watch stream "+c.State.String(), zap.String("endpoint", c.Endpoint), zap.Error(c.Err))
+}
