@@ -1,6 +1,10 @@
 BIN := $(CURDIR)/.bin
 LINT_VERSION := v2.15.0
 LINT := $(BIN)/golangci-lint-$(LINT_VERSION)
+APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
+APIDIFF := $(BIN)/apidiff-$(APIDIFF_VERSION)
+# The commit whose API every later one keeps.
+RELEASE := 11a6d9f
 SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
 
 # How long `make soak` runs each chaos test, and `make fuzz` the fuzzer.
@@ -9,7 +13,7 @@ FUZZ ?= 1m
 # Which benchmarks `make bench` runs.
 BENCH ?= .
 
-.PHONY: test test-etcd37 lint bench stress soak fuzz interop tidy
+.PHONY: test test-etcd37 lint compat bench stress soak fuzz interop tidy
 
 test:
 	go test -race -timeout 20m ./...
@@ -19,6 +23,9 @@ test-etcd37:
 
 lint: $(LINT)
 	$(LINT) run ./...
+
+compat: $(APIDIFF)
+	.ci/compat $(APIDIFF) $(RELEASE)
 
 bench:
 	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 30m ./watchstream/internal/bench
@@ -47,6 +54,10 @@ tidy:
 $(LINT):
 	GOBIN=$(BIN) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 	mv $(BIN)/golangci-lint $@
+
+$(APIDIFF):
+	GOBIN=$(BIN) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
+	mv $(BIN)/apidiff $@
 
 $(SERVERS):
 	.ci/install-server $@
