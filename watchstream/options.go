@@ -7,12 +7,13 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/members"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 )
 
 const (
 	defaultBacklogBudget = 256 << 20
-	defaultStallTimeout  = 6 * time.Second
+	defaultStallTimeout  = 2 * time.Second
 	defaultCursorRefresh = 5 * time.Second
 
 	// minInterval catches a number of seconds that was not made a time.Duration.
@@ -23,20 +24,17 @@ const (
 type Option func(*settings) error
 
 type settings struct {
-	logger        *zap.Logger
+	logger        *zap.Logger // nil for the client's
 	backlogBudget int64
-	stallTimeout  time.Duration
-	cursorRefresh time.Duration
+	timing        members.Timing
 	share         bool
 	onStateChange func(report.Change)
 }
 
-func newSettings(logger *zap.Logger, opts []Option) (settings, error) {
+func newSettings(opts []Option) (settings, error) {
 	s := settings{
-		logger:        logger,
 		backlogBudget: defaultBacklogBudget,
-		stallTimeout:  defaultStallTimeout,
-		cursorRefresh: defaultCursorRefresh,
+		timing:        members.Timing{StallTimeout: defaultStallTimeout, CursorRefresh: defaultCursorRefresh},
 		share:         true,
 	}
 	for _, opt := range opts {
@@ -75,14 +73,14 @@ func WithBacklogBudget(bytes int64) Option {
 	}
 }
 
-// WithStallTimeout sets how long a stream may be silent, or its member behind the
-// cluster, before a better endpoint is looked for. The default is 6 s, with which a
-// stream has moved within 15 s. Keep it above six round trips.
+// WithStallTimeout sets how long a member may be silent, or behind the others, before it is
+// left for a better one. The time for three round trips is added. The default is 2 s, with
+// which a stream has moved within 5 s. The time between checks scales with it.
 //
 // Zero turns off the checks for dead links, partitions and rollbacks.
 func WithStallTimeout(d time.Duration) Option {
 	return func(s *settings) error {
-		s.stallTimeout = d
+		s.timing.StallTimeout = d
 		return checkInterval("WithStallTimeout", d)
 	}
 }
@@ -92,7 +90,7 @@ func WithStallTimeout(d time.Duration) Option {
 // compacted. The default is 5 s. Zero turns it off.
 func WithCursorRefresh(d time.Duration) Option {
 	return func(s *settings) error {
-		s.cursorRefresh = d
+		s.timing.CursorRefresh = d
 		return checkInterval("WithCursorRefresh", d)
 	}
 }

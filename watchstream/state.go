@@ -21,11 +21,13 @@ const (
 	Paused
 	// Resumed is a paused watch whose backlog has been read.
 	Resumed
+	// Failed is a stream that has ended for good, and with it its watches.
+	Failed
 )
 
 // String returns the state's name in lower case.
 func (s State) String() string {
-	if s < Connected || s > Resumed {
+	if s < Connected || s > Failed {
 		return "State(" + strconv.Itoa(int(s)) + ")"
 	}
 	return report.State(s).String()
@@ -36,7 +38,7 @@ type StateChange struct {
 	State State
 	// Endpoint is the address that the stream is or was connected to, where known.
 	Endpoint string
-	// Err is the cause of Reconnecting and Stalled.
+	// Err is the cause of Reconnecting, Stalled and Failed.
 	Err error
 	// Key is the key, or the start of the range, of a watch that is Paused or Resumed.
 	Key string

@@ -1,6 +1,7 @@
 package watchstream
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -39,23 +40,29 @@ var _ clientv3.Watcher = (*Watcher)(nil)
 // New returns a Watcher that uses cli's connection, TLS, credentials, message limits
 // and logger. It dials nothing and leaves cli as it is: assign the result to
 // cli.Watcher, and only then wrap it, with namespace.NewWatcher for example.
+//
+// Only watches are kept away from unwell members. Where you make the client yourself,
+// prefer [NewClient], which does that for every call.
 func New(cli *clientv3.Client, opts ...Option) (*Watcher, error) {
 	if err := checkClient(cli); err != nil {
 		return nil, err
 	}
-	s, err := newSettings(cli.GetLogger(), opts)
+	s, err := newSettings(opts)
 	if err != nil {
 		return nil, err
 	}
-	callOpts := slices.Concat(clientcompat.CallOptions(cli), clientcompat.CodecOptions())
-	w := newWatcher(s, members.ForClient(cli, callOpts))
+	return watcherFor(cli, s, members.ForClient(cli, streamOptions(cli), s.timing)), nil
+}
+
+func streamOptions(cli *clientv3.Client) []grpc.CallOption {
+	return slices.Concat(clientcompat.CallOptions(cli), clientcompat.CodecOptions())
+}
+
+func watcherFor(cli *clientv3.Client, s settings, reach *members.Client) *Watcher {
+	s.logger = cmp.Or(s.logger, cli.GetLogger())
+	w := newWatcher(s, reach)
 	w.pool.Engines.HasPassword = cli.Username != "" && cli.Password != ""
-	for _, opt := range callOpts {
-		if limit, ok := opt.(grpc.MaxSendMsgSizeCallOption); ok {
-			w.maxSend = limit.MaxSendMsgSize
-		}
-	}
-	return w, nil
+	return w
 }
 
 // NewFromWatchClient returns a Watcher over wc. It knows of no endpoints and cannot
@@ -64,26 +71,26 @@ func New(cli *clientv3.Client, opts ...Option) (*Watcher, error) {
 //
 // If wc is nil or an option is invalid, every watch ends with an error that says so.
 func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
-	s, err := newSettings(zap.NewNop(), opts)
+	s, err := newSettings(opts)
+	s.logger = cmp.Or(s.logger, zap.NewNop())
 	if wc == nil {
 		err = errNilWatchClient
 	}
 	w := newWatcher(s, members.ForWatchClient(wc, []grpc.CallOption{
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32), // as etcd's client has them
-	}))
+	}, s.timing))
 	w.broken = err
 	w.hub.CloneBytes = !s.share // a server in this process gives all watches the same bytes
 	return w
 }
 
-func newWatcher(s settings, router *members.Router) *Watcher {
+func newWatcher(s settings, reach *members.Client) *Watcher {
 	mu, reporter := new(sync.Mutex), report.New(s.logger, s.onStateChange)
 	pool := driver.NewPool(mu, driver.Config{
-		Engines: engine.Config{Share: s.share}, Router: router, Reporter: reporter,
-		StallTimeout: s.stallTimeout, CursorRefresh: s.cursorRefresh,
+		Engines: engine.Config{Share: s.share}, Members: reach, Reporter: reporter,
 	})
 	hub := delivery.NewHub(mu, delivery.Config{Engine: pool.Engine, Reporter: reporter, Budget: s.backlogBudget})
-	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, reporter: reporter}
+	return &Watcher{maxSend: reach.MaxSendSize(), hub: hub, pool: pool, reporter: reporter}
 }
 
 var stockWatcher = reflect.TypeOf(clientv3.NewWatchFromWatchClient(nil, nil))

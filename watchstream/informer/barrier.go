@@ -66,10 +66,10 @@ func (bs *barriers) run(ctx context.Context) {
 func (bs *barriers) resolve(ctx context.Context, b *barrier) {
 	defer close(b.done)
 	before, began := bs.store.current(), time.Now()
-	header, err := bs.remote.header(ctx)
+	known := max(before.revision, before.epoch.wanted.Load().revision)
+	header, err := bs.remote.present(ctx, before.at(known))
 	b.epoch, b.revision, b.err = before.epoch, header.GetRevision(), err
-	known := max(before.revision, b.epoch.wanted.Load().revision)
-	if err == nil && before.at(known).verify(header) && b.revision > known {
+	if err == nil && !b.epoch.ended() && b.revision > known {
 		b.epoch.wanted.Store(&target{revision: b.revision, roundTrip: time.Since(began)})
 		bs.raised.ring()
 	}

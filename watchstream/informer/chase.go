@@ -112,7 +112,8 @@ func (c *chaser) check(e *epoch, t *target) {
 	case err != nil:
 		// A list is the other way to reach the target, and it has backoff.
 		s.epoch.end(err)
-	case !s.at(t.revision).verify(header):
+	case s.at(t.revision).contradiction(header) != nil:
+		_, _ = c.remote.present(ctx, s.at(t.revision)) // unless that ends the epoch, the check is made again
 	case holds:
 		c.store.advance(s.at(header.GetRevision()))
 	default:

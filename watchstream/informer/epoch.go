@@ -2,13 +2,12 @@ package informer
 
 import (
 	"context"
-	"fmt"
 	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 )
 
 // An epoch is the time from one list to the next. Revisions can be compared
@@ -44,14 +43,8 @@ func newEpoch(ctx context.Context, listed *pb.ResponseHeader) *epoch {
 
 func (e *epoch) ended() bool { return e.ctx.Err() != nil }
 
-// verify ends the snapshot's epoch if a linearizable read, sent after the
-// snapshot was made, shows that it came from another history.
-func (s *Snapshot) verify(read *pb.ResponseHeader) bool {
-	switch {
-	case read.GetClusterId() != s.epoch.clusterID:
-		s.epoch.end(fmt.Errorf("%w: its id was %x and is %x", watchstream.ErrClusterChanged, s.epoch.clusterID, read.GetClusterId()))
-	case read.GetRevision() < s.revision:
-		s.epoch.end(fmt.Errorf("%w: its revision was %d and is %d", watchstream.ErrClusterChanged, s.revision, read.GetRevision()))
-	}
-	return !s.epoch.ended()
+// contradiction returns an error if a linearizable read, sent after the snapshot was made,
+// seems to come from another history.
+func (s *Snapshot) contradiction(read *pb.ResponseHeader) error {
+	return health.History{ClusterID: s.epoch.clusterID, Revision: s.revision}.Contradiction(read.GetClusterId(), read.GetRevision())
 }

@@ -104,11 +104,10 @@ func (o *owner) follow(e *epoch) error {
 
 		// A new watch knows nothing of the cluster that the old one saw.
 		seen := o.store.current() // A check may have taken it past applied.
-		header, err := o.remote.header(e.ctx)
-		if err != nil {
+		if _, err := o.remote.present(e.ctx, seen); err != nil {
 			e.end(err)
 		}
-		if err != nil || !seen.verify(header) {
+		if e.ended() {
 			return context.Cause(e.ctx)
 		}
 		w = newWatch(e.ctx)

@@ -16,6 +16,8 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const (
@@ -91,14 +93,28 @@ func (r *remote) get(ctx context.Context, patience time.Duration, key string, op
 	}
 }
 
-// header returns etcd's present revision at the least cost. It names a key of
-// the prefix, which may be all that the user is permitted to read.
-func (r *remote) header(ctx context.Context) (*pb.ResponseHeader, error) {
-	resp, err := r.get(ctx, keyPatience, r.start, clientv3.WithCountOnly())
-	if err != nil {
-		return nil, err
+// present returns the header of a read at etcd's present revision, at the least cost. If
+// that proves s to be from another history, it ends the epoch of s. It names a key of the
+// prefix, which may be all that the user is permitted to read.
+func (r *remote) present(ctx context.Context, s *Snapshot) (*pb.ResponseHeader, error) {
+	opts := []clientv3.OpOption{clientv3.WithCountOnly()}
+	if s.epoch.isEtcd {
+		opts = append(opts, clientv3.WithRange(wire.OnlyKey(r.start)))
 	}
-	return resp.Header, nil
+	for reads := 1; ; reads++ {
+		resp, err := r.get(ctx, keyPatience, r.start, opts...)
+		if err != nil {
+			return nil, err
+		}
+		err = s.contradiction(resp.Header)
+		if err != nil && reads < health.Witnesses {
+			continue
+		}
+		if err != nil {
+			s.epoch.end(err)
+		}
+		return resp.Header, nil
+	}
 }
 
 // list reads the prefix at the revision of the header that it returns.

@@ -57,6 +57,15 @@ func (l *List[T, P]) Remove(n P) {
 	}
 }
 
+// Rotate moves the oldest element to the back and returns it, or nil.
+func (l *List[T, P]) Rotate() P {
+	n := l.head
+	if n != nil {
+		l.head = n.links().next
+	}
+	return n
+}
+
 // All yields the elements that are on the list when the loop starts. The loop
 // body may remove the element that it was given, and no other.
 func (l *List[T, P]) All() iter.Seq[P] {

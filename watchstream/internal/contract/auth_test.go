@@ -126,7 +126,7 @@ func TestAFixedTokenThatExpiresIsNoStall(t *testing.T) {
 	login, err := cli.Authenticate(bounded(t), embedtest.RootUser, embedtest.RootPassword)
 	require.NoError(t, err)
 	ch := w.Watch(metadata.AppendToOutgoingContext(t.Context(), rpctypes.TokenFieldNameGRPC, login.Token), "/k")
-	time.Sleep(healingTime)
+	time.Sleep(quietSpell)
 	expect(t, ch, put(t, c.Client(), "/k", ""))
 	requireNoAlarm(t, w)
 	require.LessOrEqual(t, tr.calls.Load(), int64(12))
@@ -144,7 +144,7 @@ func TestAPartitionIsNoticedByAUserWhoMayNoLongerRead(t *testing.T) {
 	eventually(t, "some refused reads", func() bool { return tr.calls.Load() >= before+4 })
 
 	c.Member(0).Partition()
-	noticed := healsInTime(t)
+	noticed := within(t, noticeTime)
 	eventually(t, "the stall", func() bool { return w.Stats().StalledStreams == 1 })
 	noticed()
 }

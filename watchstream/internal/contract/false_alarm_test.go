@@ -84,7 +84,7 @@ func TestAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
 				w.Watch(t.Context(), fmt.Sprint("/mine/", i))
 			}
 			before := tr.calls.Load() + tr.messages.Load()
-			for range healingTime / time.Second {
+			for range quietSpell / time.Second {
 				put(t, c.Client(), "/other", "")
 				time.Sleep(time.Second)
 			}
@@ -110,7 +110,7 @@ func TestASlowLinkIsNoStall(t *testing.T) {
 			start := put(t, c.Client(), "/other", "")
 			inParallel(load.writes, func(int) { put(t, c.Client(), "/k", strings.Repeat("v", load.size)) })
 
-			link.SetRate(80 << 10) // which makes either take longer than healingTime
+			link.SetRate(80 << 10) // which makes either take longer than quietSpell
 			events(t, w.Watch(t.Context(), "/k", clientv3.WithRev(start)), load.writes)
 			requireNoAlarm(t, w)
 		})

@@ -19,16 +19,23 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// healingTime is what the documentation promises with default options.
-const healingTime = 15 * time.Second
+// What the documentation promises with default options.
+const (
+	healingTime = 5 * time.Second
+	// noticeTime is for a stall that has no remedy, and for a rollback.
+	noticeTime = 8 * time.Second
+)
 
-// healsInTime fails the test if the function that it returns is called too late.
-func healsInTime(t *testing.T) (healed func()) {
+// quietSpell is long enough for every periodic check to have run.
+const quietSpell = 15 * time.Second
+
+// within fails the test if the function that it returns is called too late.
+func within(t *testing.T, limit time.Duration) (done func()) {
 	start := time.Now()
 	return func() {
 		t.Helper()
-		t.Logf("healed in %v", time.Since(start).Round(100*time.Millisecond))
-		require.Less(t, time.Since(start), healingTime)
+		t.Logf("it took %v", time.Since(start).Round(100*time.Millisecond))
+		require.Less(t, time.Since(start), limit)
 	}
 }
 
@@ -108,7 +115,7 @@ func TestADeadLinkIsLeftForAnother(t *testing.T) {
 		}
 
 		a.Blackhole()
-		healed := healsInTime(t)
+		healed := within(t, healingTime)
 		expect(t, ch, put(t, c.Client(), "/k", ""), put(t, c.Client(), "/k", ""))
 		healed()
 		states.await(t, "connected stalled reconnecting connected")
@@ -116,7 +123,7 @@ func TestADeadLinkIsLeftForAnother(t *testing.T) {
 		require.Zero(t, w.Stats().StalledStreams)
 
 		// The balancer still has the dead link in rotation, and gives it to new streams.
-		healed = healsInTime(t)
+		healed = within(t, healingTime)
 		inParallel(4, func(i int) {
 			fresh := cli.Watch(withTenant(t.Context(), i), fmt.Sprint("/fresh/", i))
 			expect(t, fresh, put(t, c.Client(), fmt.Sprint("/fresh/", i), ""))
@@ -136,7 +143,7 @@ func TestAForgottenConnectionIsReplacedOnTheOnlyEndpoint(t *testing.T) {
 	ch := w.Watch(t.Context(), "/k")
 
 	link.Freeze()
-	healed := healsInTime(t)
+	healed := within(t, healingTime)
 	expect(t, ch, put(t, c.Client(), "/k", ""))
 	healed()
 
@@ -153,7 +160,7 @@ func TestAPartitionedMemberIsLeft(t *testing.T) {
 		expect(t, ch, put(t, majority, "/k", ""))
 
 		member.Partition()
-		healed := healsInTime(t)
+		healed := within(t, healingTime)
 		expect(t, ch, putSomehow(t, majority), putSomehow(t, majority))
 		healed()
 	})
@@ -165,7 +172,7 @@ func TestAPartitionedMemberIsLeftWhileNothingIsWritten(t *testing.T) {
 	_, w := connect(t, c, nil)
 	_, member := watchOnMember(t, c, w, "/k")
 	member.Partition()
-	healed := healsInTime(t)
+	healed := within(t, healingTime)
 	eventually(t, "a move", func() bool { return w.Stats().Reconnects > 0 })
 	healed()
 	_, now := watchOnMember(t, c, w, "/other")
@@ -179,7 +186,7 @@ func TestAMemberThatStaysBehindIsLeft(t *testing.T) {
 	ch, member := watchOnMember(t, c, w, "/k")
 	majority := clientBeside(t, c, member)
 	member.Lag(time.Minute)
-	healed := healsInTime(t)
+	healed := within(t, healingTime)
 	expect(t, ch, putSomehow(t, majority))
 	healed()
 }
@@ -227,7 +234,7 @@ func TestWithNowhereToGoAStreamSaysSoAndKeepsTrying(t *testing.T) {
 			ch := w.Watch(t.Context(), "/k")
 
 			heal := fault(c.Member(0), link)
-			noticed := healsInTime(t)
+			noticed := within(t, noticeTime)
 			rev := putSomehow(t, majority)
 			eventually(t, "a warning", func() bool { return logs.FilterMessage("watch stream stalled").Len() == 1 })
 			noticed()
@@ -260,7 +267,7 @@ func TestARollbackOrAReplacementEndsWatches(t *testing.T) {
 				} else {
 					require.NoError(t, c.Replace(bounded(t)))
 				}
-				noticed := healsInTime(t)
+				noticed := within(t, noticeTime)
 				require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
 				require.ErrorIs(t, ending(t, idle), watchstream.ErrClusterChanged)
 				noticed()

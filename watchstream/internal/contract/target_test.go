@@ -141,19 +141,25 @@ func dial(t *testing.T, cfg clientv3.Config) *clientv3.Client {
 type twinning struct {
 	clientv3.Watcher
 	twins sync.WaitGroup
+	// closing keeps a late Watch from adding to twins while Close waits for them.
+	closing sync.Mutex
 }
 
 func (w *twinning) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
 	twin := w.Watcher.Watch(ctx, key, opts...)
+	w.closing.Lock()
 	w.twins.Go(func() {
 		for resp := range twin {
 			deface(&resp)
 		}
 	})
+	w.closing.Unlock()
 	return w.Watcher.Watch(ctx, key, opts...)
 }
 
 func (w *twinning) Close() error {
+	w.closing.Lock()
+	defer w.closing.Unlock()
 	defer w.twins.Wait()
 	return w.Watcher.Close()
 }

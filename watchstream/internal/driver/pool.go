@@ -4,7 +4,6 @@ package driver
 
 import (
 	"sync"
-	"time"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/members"
@@ -14,10 +13,8 @@ import (
 // Config is what a [Pool] works with.
 type Config struct {
 	Engines  engine.Config
-	Router   *members.Router
+	Members  *members.Client
 	Reporter *report.Reporter
-
-	StallTimeout, CursorRefresh time.Duration
 }
 
 // Counters is what has happened to the streams of a [Pool].

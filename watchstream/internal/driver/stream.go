@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
@@ -24,64 +22,68 @@ const (
 	slice = 256
 )
 
-// errClientClosed is what gRPC says to the streams on a connection that is closed.
-var errClientClosed = status.Error(codes.Canceled, "grpc: the client connection is closing")
-
 // stream is the [engine.Driver] of an [engine.Stream]. It runs one session after
 // another, until the engine stops it or an error comes that no other would mend.
 type stream struct {
-	pool   *Pool
-	core   *engine.Stream // guarded by pool.mu
-	ctx    context.Context
-	cancel context.CancelFunc
-	retry  backoff.Backoff
-	// failures counts the sessions in a row that did not last.
-	failures int
-	// abandonedOpens counts those in a row. Sessions use it, one after another.
-	abandonedOpens int
+	pool           *Pool
+	ctx            context.Context
+	cancel         context.CancelFunc
+	requiresLeader bool
+	// wake has room for one signal, so that giving it never blocks.
+	wake chan struct{}
 
-	// Both have room for one signal, so that giving it never blocks.
-	wake, established chan struct{}
+	// Only the stream's own goroutine uses these.
+	seat  *members.Seat
+	retry backoff.Backoff
+	// failures counts the sessions in a row that did not last, and learners those that met one.
+	failures, learners int
+	// staleToken is set until a stream that replaces one whose token was refused has opened.
+	staleToken bool
 
 	// Guarded by pool.mu.
-	state report.State  // zero before the first change
-	link  *members.Link // of the last session that was answered
-	peer  string
+	core    *engine.Stream
+	session session
+	state   report.State // zero before the first change
+	addr    string       // of the last session that was answered
 }
 
 func newStream(values context.Context, p *Pool, core *engine.Stream) *stream {
 	ctx, cancel := context.WithCancel(values)
 	return &stream{
-		pool:        p,
-		core:        core,
-		ctx:         ctx,
-		cancel:      cancel,
-		retry:       backoff.Backoff{First: minBackoff, Limit: maxBackoff},
-		failures:    core.Attempt(),
-		wake:        make(chan struct{}, 1),
-		established: make(chan struct{}, 1),
-	}
-}
-
-func signal(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
+		pool:           p,
+		core:           core,
+		ctx:            ctx,
+		cancel:         cancel,
+		requiresLeader: requiresLeader(values),
+		wake:           make(chan struct{}, 1),
+		retry:          backoff.Backoff{First: minBackoff, Limit: maxBackoff},
+		failures:       core.Attempt(),
+		staleToken:     core.Attempt() > 0,
 	}
 }
 
 // Wake implements [engine.Driver].
-func (s *stream) Wake() { signal(s.wake) }
+func (s *stream) Wake() {
+	select {
+	case s.wake <- struct{}{}:
+	default:
+	}
+}
 
 // Established implements [engine.Driver].
 func (s *stream) Established() {
+	s.session.handshake, s.addr = time.Since(s.session.opened), s.session.addr
 	s.become(report.Connected, nil)
-	signal(s.established)
+	if st := s.status(); st.Head < st.History.Revision {
+		s.seat.Alert() // a rollback can be proved only until new writes have made up for it
+	}
 }
 
 // Stop implements [engine.Driver].
-func (s *stream) Stop() {
-	if s.state == report.Stalled {
+func (s *stream) Stop(cause error) {
+	if cause != nil {
+		s.become(report.Failed, cause)
+	} else if s.state == report.Stalled {
 		s.pool.counters.Stalled--
 	}
 	s.cancel()
@@ -112,35 +114,23 @@ func (s *stream) become(state report.State, cause error) {
 		tell = s.pool.Reporter.Routine
 	}
 	s.state = state
-	tell(report.Change{State: state, Endpoint: s.peer, Err: cause})
+	tell(report.Change{State: state, Endpoint: s.addr, Err: cause})
 }
 
 func (s *stream) run() {
-	m := newMonitor(s)
-	defer m.close()
-
-	var better *members.Link
-	for {
+	s.seat = s.pool.Members.Join(s)
+	defer s.seat.Leave()
+	for moving := false; ; {
 		var delay time.Duration
-		if better == nil && s.failures > 1 { // the first retry does not wait
+		if !moving && s.failures > 1 { // the first retry does not wait
 			delay = s.retry.Next()
 		}
 		began := time.Now().Add(delay)
-		session := s.startSession(better, delay)
-		var cause error
-		better, cause = m.follow(session.done)
-		err := session.close()
-
-		switch {
-		case s.ctx.Err() != nil:
-			better.Close()
+		opened, err := s.runSession(delay)
+		if s.ctx.Err() != nil {
 			return
-		case better != nil:
-			err = cause
-		case errors.Is(cause, errClientClosed):
-			s.fail(cause)
-			return
-		case !s.survives(err, session.opened):
+		}
+		if _, moving = errors.AsType[symptomError](err); !moving && !s.survives(err, opened) {
 			s.fail(rpctypes.Error(err))
 			return
 		}
@@ -149,19 +139,24 @@ func (s *stream) run() {
 			s.retry.Reset()
 		}
 		s.failures++
-		s.locked(func() { s.reconnect(err, better != nil) })
+		s.locked(func() { s.reconnect(err, moving) })
 	}
 }
 
 // survives reports whether another session is worth trying after err.
 func (s *stream) survives(err error, opened bool) bool {
+	if wire.FromLearner(err) {
+		s.learners++
+		return !s.seat.OnlyLearners(s.learners)
+	}
+	s.learners = 0
 	if size, ok := wire.Oversized(err); ok {
 		// If it can be told which watch the message was for, only that one has to end.
 		var found bool
 		s.locked(func() { found = s.core.RejectOversized(size, err) })
 		return found
 	}
-	return wire.Retryable(err, opened, requiresLeader(s.ctx))
+	return wire.Retryable(err, opened, s.requiresLeader)
 }
 
 func (s *stream) reconnect(cause error, moving bool) {
@@ -169,7 +164,7 @@ func (s *stream) reconnect(cause error, moving bool) {
 	if moving || s.state != report.Stalled { // one more failure is no news of a stalled stream
 		s.become(report.Reconnecting, cause)
 	}
-	s.link = nil
+	s.session = session{number: s.session.number}
 	s.core.Disconnect()
 }
 

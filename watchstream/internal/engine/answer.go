@@ -21,14 +21,16 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 		return // repeats an earlier answer
 	}
 	conn.inflight.Pop()
+	conn.answers++
 	s.queue.Acknowledge(c.mark)
 	if conn.dialect == wire.Unknown {
-		s.establish(r, h)
+		s.establish(r)
 	}
-	conn.progress.sawAnswer(c.round, h.Revision)
+	s.sawAnswer(c.round, h.Revision)
 
 	f := c.feed
 	if f == nil {
+		conn.probeLogged = conn.dialect == wire.OldEtcd && wire.ProbeMetAuth(r)
 		f = &feed{stream: s} // should a server accept a probe, it is cancelled like any unwanted watch
 	}
 	if refused {
@@ -41,8 +43,8 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	}
 }
 
-func (s *Stream) establish(r *pb.WatchResponse, h wire.Header) {
-	s.conn.dialect, s.conn.memberID = wire.DialectOf(r), h.MemberID
+func (s *Stream) establish(r *pb.WatchResponse) {
+	s.conn.dialect = wire.DialectOf(r)
 	s.conn.progress.round = s.engine.progressCalls
 	s.driver.Established()
 }
@@ -95,7 +97,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	s.open(f, h)
 	s.conn.progress.reached = min(s.conn.progress.reached, f.cursor)
 	if f.cursor < f.createdAt && s.shares() {
-		s.conn.progress.due = true // only progress shows that a quiet feed has caught up
+		s.conn.progress.need = due // only progress shows that a quiet feed has caught up
 	}
 	s.settle(f)
 }
@@ -104,7 +106,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 func (s *Stream) open(f *feed, h wire.Header) {
 	e := s.engine
 	e.tokenRefusals = 0
-	e.cluster.permitted(f.spec)
+	e.permitted(f.spec)
 	for sub := range f.subscribers.All() {
 		if !sub.opened {
 			sub.opened = true

@@ -14,6 +14,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -51,14 +52,17 @@ type Engine struct {
 	watches int
 
 	// current takes all new feeds, and is nil until one is needed. The other streams
-	// have an expired token: they keep their feeds and are given no more.
+	// are retired: they keep their feeds until those are handed over, and are given no more.
 	current *Stream
 	streams []*Stream
 	// tokenRefusals counts the streams retired since a create last succeeded.
 	tokenRefusals int
 
-	pauses  pauses
-	cluster cluster
+	pauses pauses
+	// history is what the cursors refer to.
+	history health.History
+	// readableKey is the key of a watch that the server permitted.
+	readableKey string
 
 	// progressCalls counts calls of RequestProgress.
 	progressCalls uint64
@@ -81,7 +85,7 @@ func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision 
 	}
 	e.count(+1)
 	e.unsentFeed(spec, sub.cursor).attach(sub)
-	e.flush(nil)
+	e.flush()
 }
 
 // Cancel removes sub without a word to its sink. It does nothing if sub has ended.
@@ -96,7 +100,7 @@ func (e *Engine) Cancel(sub *Subscriber) {
 	if !onServer || !f.subscribers.Empty() {
 		e.config.Counters.CancelsCoalesced++
 	}
-	e.flush(f.stream)
+	e.flush()
 }
 
 func (e *Engine) count(watches int) {
@@ -106,7 +110,9 @@ func (e *Engine) count(watches int) {
 
 func (e *Engine) end(sub *Subscriber, ending Ending) {
 	e.detach(sub)
-	e.count(-1)
+	if !sub.heir {
+		e.count(-1)
+	}
 	sub.sink.End(ending)
 }
 
@@ -132,15 +138,11 @@ func (e *Engine) stream() *Stream {
 	return e.current
 }
 
-// flush ends every public method. It acts on what the method left behind on s,
-// which may be nil, and on the current stream, where feeds may have moved.
-func (e *Engine) flush(s *Stream) {
+// flush ends every public method, and acts on what that left behind.
+func (e *Engine) flush() {
 	e.admitRefills()
-	if s != nil && s != e.current {
-		s.flush()
-	}
-	if e.current != nil {
-		e.current.flush()
+	for i := len(e.streams) - 1; i >= 0; i-- { // a stream that stops takes itself out
+		e.streams[i].flush()
 	}
 	if e.watches == 0 {
 		e.host.Idle()

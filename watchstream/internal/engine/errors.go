@@ -6,10 +6,6 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// ErrClusterChanged is wrapped by the error of a watch whose history is no longer
-// the cluster's.
-var ErrClusterChanged = errors.New("watchstream: the cluster was rolled back or replaced")
-
 var (
 	errMalformed = errors.New("watchstream: the server sent events that are empty or out of order")
 	errNoCursor  = errors.New("watchstream: the watch cannot be resumed, because the server never said at which revision it began")

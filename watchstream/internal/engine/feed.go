@@ -20,6 +20,16 @@ const (
 	gone
 )
 
+// origin is why a feed was made. Only the first kind may be sent as a barrier.
+type origin uint8
+
+const (
+	watched      origin = iota
+	afterBarrier        // a barrier led nowhere
+	refill              // it continues after a pause
+	newRefill           // and has yet to deliver, so it counts against maxRefills
+)
+
 type feed struct {
 	collection.Links[feed]
 	spec        wire.Spec
@@ -36,14 +46,8 @@ type feed struct {
 	// progressBefore is how many progress requests were sent before the create.
 	progressBefore uint64
 
-	state feedState
-	// primary is set on the feed that its twins merge into.
-	primary bool
-	// refill is set on a feed that continues after a pause, and hasSlot while it counts
-	// against maxRefills.
-	refill, hasSlot bool
-	// noBarrier makes the feed a watch of its own, after a barrier led nowhere.
-	noBarrier bool
+	state  feedState
+	origin origin
 }
 
 // Feeds are indexed by a hash, which is a fifth of the size of a spec. Whoever looks
@@ -130,6 +134,7 @@ func (e *Engine) drop(f *feed) {
 // server says that it is free.
 func (s *Stream) unlist(f *feed) {
 	s.demote(f)
+	s.disinherit(f)
 	s.conn.live.Remove(f)
 	delete(s.conn.fragments, f.id)
 	s.engine.config.Counters.Feeds--
@@ -151,9 +156,10 @@ func (e *Engine) requeue(f *feed) *feed {
 		return nil
 	}
 	next := e.unsentFeed(f.spec, from)
-	next.refill = next.refill || f.catchingUp()
-	if f.hasSlot {
+	if f.origin == newRefill {
 		e.takeSlot(next)
+	} else if f.catchingUp() {
+		next.origin = max(next.origin, refill)
 	}
 	for sub := range f.subscribers.All() {
 		e.move(sub, next)

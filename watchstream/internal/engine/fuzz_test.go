@@ -47,7 +47,7 @@ func (z *fuzzer) Start(s *engine.Stream) engine.Driver { z.stream = s; return z 
 func (z *fuzzer) Idle()                                {}
 func (z *fuzzer) Wake()                                {}
 func (z *fuzzer) Established()                         {}
-func (z *fuzzer) Stop()                                {}
+func (z *fuzzer) Stop(error)                           {}
 
 // next returns a number below n from the input.
 func (z *fuzzer) next(n int) int64 {

@@ -41,25 +41,26 @@ func (e *Engine) Resume(sub *Subscriber) (paused bool) {
 	case f.state == live && sub.progressCalls < e.progressCalls:
 		f.stream.owe()
 	}
-	e.flush(f.stream)
+	e.flush()
 	return paused
 }
 
 func (e *Engine) admitRefills() {
 	for e.pauses.ready.Len() > 0 && e.pauses.slots < maxRefills {
 		if next := e.requeue(e.pauses.ready.Pop()); next != nil {
-			next.refill = true
 			e.takeSlot(next)
 		}
 	}
 }
 
 // catchingUp reports whether f is a refill that may have history left to deliver.
-func (f *feed) catchingUp() bool { return f.refill && (f.cursor == now || f.cursor < f.createdAt) }
+func (f *feed) catchingUp() bool {
+	return f.origin >= refill && (f.cursor == now || f.cursor < f.createdAt)
+}
 
 func (e *Engine) takeSlot(f *feed) {
-	if !f.hasSlot {
-		f.hasSlot = true
+	if f.origin != newRefill {
+		f.origin = newRefill
 		e.pauses.slots++
 	}
 }
@@ -67,8 +68,8 @@ func (e *Engine) takeSlot(f *feed) {
 // freeSlot is called with a feed's first batch, and when it is dropped. One of the two
 // happens to every refill, because the batch that was refused is still to come.
 func (e *Engine) freeSlot(f *feed) {
-	if f.hasSlot {
-		f.hasSlot = false
+	if f.origin == newRefill {
+		f.origin = refill
 		e.pauses.slots--
 	}
 }

@@ -8,60 +8,62 @@ import "github.com/watchstream/etcdwatch/watchstream/internal/wire"
 // it works out which feeds the answer covers, and which callers it is fresh enough for.
 
 const (
-	// maxProgressBackoff is the most ticks between two requests that go unanswered.
-	maxProgressBackoff = 10
+	// maxProgressPause is the most ticks between two requests that go unanswered.
+	maxProgressPause = 10
 	// feedsPerTick spaces requests out on a large stream, where each costs the server
 	// a walk over every watch under the store's lock.
 	feedsPerTick = 10_000
+)
+
+// need is how much a stream wants an answer to a progress request.
+type need uint8
+
+const (
+	notNeeded need = iota
+	ifStale        // the next answer to a create shows whether cursors are behind the store
+	due            // ticks repeat the request until it is answered
+)
+
+// phase is where a round stands. A round serves the calls of RequestProgress that came
+// before it, and the next does not begin before it is over.
+type phase uint8
+
+const (
+	noRound       phase = iota
+	awaitingFloor       // which the answer to a create will give
+	awaitingAnswer
 )
 
 type progress struct {
 	// asked counts requests. Answers come in order, but some never do, so answered
 	// is only a lower bound on the number of the request that was last answered.
 	asked, answered uint64
-	queued          bool
-	// reached is a revision that every live feed's cursor has reached, unless due is set.
+	// reached is a revision that every live feed's cursor has reached, unless an answer is due.
 	reached int64
 
-	// A round serves the first `round` calls of RequestProgress, and the next does not
-	// begin before it is over. Any answer at or above floor is fresh enough for it.
-	// While the floor is not known, the round waits for the answer to a create.
-	round         uint64
-	floor         int64
-	inRound       bool
-	awaitingFloor bool
+	need need
+	// wait is the number of ticks until the next repeat, and pause that after it.
+	wait, pause int
 
-	// refresh is set until the store's revision shows whether cursors are stale.
-	refresh bool
-
-	// due is set while an answer is needed. Ticks then repeat the request.
-	due           bool
-	ticking       bool // what NeedsTick last told the driver
-	wait, backoff int
+	phase phase
+	// round is how many calls the latest round serves. Any answer at or above floor is
+	// fresh enough for them.
+	round uint64
+	floor int64
 }
 
-func (p *progress) take() bool {
-	if !p.queued {
-		return false
-	}
-	p.queued = false
-	p.asked++
-	return true
-}
-
-func (p *progress) ask() { p.queued, p.due = true, true }
+func (s *Stream) askProgress() { s.conn.wantProgress, s.conn.progress.need = true, due }
 
 // sawAnswer takes the revision in the answer to a create that was sent in round.
-func (p *progress) sawAnswer(round uint64, revision int64) {
-	if p.awaitingFloor && round == p.round {
-		p.awaitingFloor, p.floor = false, revision
-		p.ask()
-	}
-	if p.refresh {
-		p.refresh = false
-		if revision > p.reached {
-			p.ask()
-		}
+func (s *Stream) sawAnswer(round uint64, revision int64) {
+	switch p := &s.conn.progress; {
+	case p.phase == awaitingFloor && round == p.round:
+		p.phase, p.floor = awaitingAnswer, revision
+		s.askProgress()
+	case p.need == ifStale && revision > p.reached:
+		s.askProgress()
+	case p.need == ifStale:
+		p.need = notNeeded
 	}
 }
 
@@ -80,9 +82,9 @@ func (e *Engine) RequestProgress() {
 		switch p := &s.conn.progress; {
 		case s.conn.dialect == wire.Unknown: // the subscribers are owed it when they resume
 		case s.conn.dialect != wire.Etcd:
-			p.queued = true
-		case p.inRound:
-			p.due, p.wait, p.backoff = true, 0, 0
+			s.conn.wantProgress = true
+		case p.phase != noRound:
+			p.need, p.wait, p.pause = due, 0, 0
 		default:
 			s.beginRound()
 		}
@@ -92,11 +94,11 @@ func (e *Engine) RequestProgress() {
 
 func (s *Stream) beginRound() {
 	p := &s.conn.progress
-	p.round, p.inRound, p.floor = s.engine.progressCalls, true, 0
+	p.round, p.phase, p.floor = s.engine.progressCalls, awaitingAnswer, 0
 	if p.asked == p.answered {
-		p.ask()
+		s.askProgress()
 	} else { // a stale answer may be on its way
-		p.awaitingFloor, s.conn.wantAnswer = true, true
+		p.phase, s.conn.wantAnswer = awaitingFloor, true
 	}
 }
 
@@ -104,28 +106,30 @@ func (s *Stream) beginRound() {
 func (s *Stream) owe() {
 	switch p := &s.conn.progress; {
 	case s.conn.dialect != wire.Etcd:
-	case p.round < s.engine.progressCalls && !p.inRound:
+	case p.round < s.engine.progressCalls && p.phase == noRound:
 		s.beginRound()
 	default:
-		p.due = true
+		p.need = due
 	}
 }
 
 // Refresh brings the cursors of idle feeds up to the store's revision, unseen by callers.
 func (s *Stream) Refresh() {
-	if s.conn.dialect == wire.Etcd {
-		s.conn.progress.refresh = true
-		s.Ping()
+	if p := &s.conn.progress; s.conn.dialect == wire.Etcd {
+		p.need = max(p.need, ifStale)
 	}
+	s.Probe()
 }
 
 // NeedsTick reports whether the driver is to call [Stream.Tick] in about 100 ms.
 func (s *Stream) NeedsTick() bool {
-	s.conn.progress.ticking = s.progressDue()
-	return s.conn.progress.ticking
+	s.conn.ticking = s.progressDue()
+	return s.conn.ticking
 }
 
-func (s *Stream) progressDue() bool { return s.conn.progress.due && s.conn.dialect == wire.Etcd }
+func (s *Stream) progressDue() bool {
+	return s.conn.progress.need == due && s.conn.dialect == wire.Etcd
+}
 
 // Tick repeats a progress request that may have been dropped. Call [Stream.Take] next.
 func (s *Stream) Tick() {
@@ -133,13 +137,13 @@ func (s *Stream) Tick() {
 	switch {
 	case !s.progressDue():
 	case s.conn.live.Empty(): // nothing would answer, and a feed that opens asks again
-		p.due = false
+		p.need = notNeeded
 	case p.wait > 0:
 		p.wait--
 	default:
-		p.queued = true
-		p.wait = p.backoff + s.conn.byID.Len()/feedsPerTick
-		p.backoff = min(p.backoff+1, maxProgressBackoff)
+		s.conn.wantProgress = true
+		p.wait = p.pause + s.conn.byID.Len()/feedsPerTick
+		p.pause = min(p.pause+1, maxProgressPause)
 	}
 }
 
@@ -154,13 +158,17 @@ func (s *Stream) streamProgress(h wire.Header) {
 		s.passOnProgress(h)
 		return
 	}
-	fresh := !p.awaitingFloor && h.Revision >= p.floor
-	p.reached, p.backoff = h.Revision, 0
-	p.due = p.inRound && !fresh
+	fresh := p.phase != awaitingFloor && h.Revision >= p.floor
+	p.reached, p.pause = h.Revision, 0
+	if p.phase != noRound && !fresh {
+		p.need = due
+	} else if p.need == due {
+		p.need = notNeeded
+	}
 	for f := range s.conn.live.All() {
 		if !p.covers(f, h.Revision) || s.conn.fragments[f.id] != nil {
-			p.due = true
-			p.queued = p.queued || p.answered < p.asked // each answer raises the bound
+			p.need = due
+			s.conn.wantProgress = s.conn.wantProgress || p.answered < p.asked // each answer raises the bound
 			continue
 		}
 		if fresh {
@@ -171,8 +179,8 @@ func (s *Stream) streamProgress(h wire.Header) {
 	for f := range s.conn.live.All() {
 		s.settle(f)
 	}
-	if fresh && p.inRound {
-		p.inRound = false
+	if fresh && p.phase != noRound {
+		p.phase = noRound
 		if p.round < s.engine.progressCalls {
 			s.beginRound()
 		}
@@ -185,7 +193,9 @@ func (s *Stream) serveRound(f *feed, h wire.Header) {
 		switch at := max(sub.position(), s.engine.untrustedProgress); {
 		case sub.progressCalls >= p.round:
 		case at > h.Revision: // progress never goes back
-			p.due = p.due || at <= s.conn.head
+			if at <= s.conn.head {
+				p.need = due
+			}
 		case sub.sink.Progress(h):
 			sub.progressCalls = p.round
 		}

@@ -16,11 +16,11 @@ func (s *Stream) Receive(r *pb.WatchResponse) {
 	if s.stopped || r == nil {
 		return
 	}
-	s.heard++
+	s.conn.responses++
 	if h := wire.HeaderOf(r); s.observe(h) {
 		s.dispatch(r, h)
 	}
-	s.engine.flush(s)
+	s.engine.flush()
 }
 
 func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
@@ -146,11 +146,7 @@ func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 	s.engine.config.batches++
 	s.batch = Batch{Header: h.At(last), Events: events, Serial: s.engine.config.batches}
 	for sub := range f.subscribers.All() {
-		switch {
-		case sub.cursor >= last:
-		case sub.sink.Deliver(&s.batch, firstAfter(events, sub.cursor)):
-			sub.cursor = last
-		default:
+		if !sub.offer(&s.batch) {
 			s.engine.pause(sub)
 		}
 	}

@@ -34,6 +34,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 		}
 		return buf
 	}
+	s.bequeath()
 	for n := 0; n < maxTake && s.mayCreate() && s.queue.NextCreate() != nil; n++ {
 		buf = append(buf, s.sendCreate(s.queue.NextCreate()))
 	}
@@ -43,7 +44,9 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 	if s.wantsProbe() && s.mayCreate() {
 		buf = append(buf, s.sendProbe())
 	}
-	if c.progress.take() {
+	if c.wantProgress {
+		c.wantProgress = false
+		c.progress.asked++
 		buf = append(buf, wire.Request{Kind: wire.Progress})
 	}
 	return buf
@@ -52,7 +55,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 // sendable reports whether Take has anything beyond a connection's first probe,
 // which the driver takes unprompted.
 func (s *Stream) sendable() bool {
-	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.progress.queued ||
+	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 ||
 		(s.mayCreate() && (s.queue.NextCreate() != nil || s.wantsProbe())))
 }
 
@@ -96,7 +99,7 @@ func (s *Stream) sendCreate(f *feed) wire.Request {
 	if c.fromNow && s.shares() {
 		if p := s.primaryOf(f); p == nil {
 			s.promote(f)
-		} else if etcd && !f.noBarrier {
+		} else if etcd && f.origin == watched {
 			c.id, c.barrier = p.id, true
 		}
 	}
@@ -117,6 +120,6 @@ func (s *Stream) sendCreate(f *feed) wire.Request {
 // up during its pause may be more than a message, or the budget, can hold.
 func (f *feed) wireSpec() wire.Spec {
 	spec := f.spec
-	spec.Fragment = spec.Fragment || f.refill
+	spec.Fragment = spec.Fragment || f.origin >= refill
 	return spec
 }

@@ -21,14 +21,12 @@ func (s *Stream) primaryOf(f *feed) *feed {
 func (s *Stream) shares() bool { return s.engine.config.Share && s.conn.dialect >= wire.OldEtcd }
 
 func (s *Stream) promote(f *feed) {
-	f.primary = true
 	s.conn.primaries.Set(hash(f.spec), f)
 }
 
 func (s *Stream) demote(f *feed) {
-	if f.primary {
-		f.primary = false
-		s.conn.primaries.Delete(hash(f.spec))
+	if key := hash(f.spec); s.conn.primaries.Get(key) == f {
+		s.conn.primaries.Delete(key)
 	}
 }
 
@@ -37,7 +35,7 @@ func (s *Stream) join(f *feed, h wire.Header) {
 	p := s.primaryOf(f)
 	if p == nil || p.state != live || (f.from != now && max(h.Revision, p.cursor) > f.from) {
 		if next := s.engine.requeue(f); next != nil {
-			next.noBarrier = true
+			next.origin = max(next.origin, afterBarrier)
 		}
 		return
 	}
@@ -50,16 +48,18 @@ func (s *Stream) join(f *feed, h wire.Header) {
 // settle merges the live feed f into its primary, or makes it the primary, once it
 // has caught up. Until then it would hold its twins back, and expose them to compaction.
 func (s *Stream) settle(f *feed) {
-	if f.primary || f.state != live || f.cursor < f.createdAt || f.cursor > s.conn.head || !s.shares() {
+	s.inherit(f)
+	if f.state != live || f.cursor < f.createdAt || f.cursor > s.conn.head || !s.shares() {
 		return
 	}
 	switch p := s.primaryOf(f); {
+	case p == f:
 	case p == nil:
 		s.promote(f)
 	case p.state == live && p.cursor <= f.cursor:
 		s.merge(f, p)
 	default:
-		s.conn.progress.due = true // progress will bring both to the same cursor
+		s.conn.progress.need = due // progress will bring both to the same cursor
 	}
 }
 

@@ -7,8 +7,11 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
+
+const probesPerNoisyProbe = 24
 
 // Driver does one stream's I/O.
 type Driver interface {
@@ -16,8 +19,9 @@ type Driver interface {
 	Wake()
 	// Established says that a connection has answered its first probe.
 	Established()
-	// Stop says that the stream is over. Calls on it do nothing from now on.
-	Stop()
+	// Stop says that the stream is over, with the error that ended its watches, if one did.
+	// Calls on it do nothing from now on.
+	Stop(cause error)
 }
 
 // Stream is a set of feeds that share a gRPC stream, and move together to the next
@@ -28,94 +32,87 @@ type Stream struct {
 	attempt int
 	watches int
 	stopped bool
+	failure error
 
 	queue  control.Queue[feed, *feed]
 	unsent collection.Table[uint64, *feed] // by unsentKey
 	conn   connection
-	// heard counts responses, over all connections.
-	heard uint64
-	batch Batch // reused for each delivery
+	batch  Batch // reused for each delivery
 }
 
 // connection is what a stream knows that holds only for one gRPC stream. The zero
 // value is one on which nothing has been sent.
 type connection struct {
-	dialect  wire.Dialect
-	memberID uint64
+	dialect wire.Dialect
 	// head is the highest revision that the server has shown.
 	head   int64
 	lastID int64
+	// answers counts the responses that answered a create.
+	responses, answers uint64
+	// probeLogged is set if the server may have logged the last probe.
+	probeLogged   bool
+	skippedProbes int
 
 	// wantAnswer asks for a create to be sent: a probe, unless a feed's will do.
 	wantAnswer bool
-	inflight   collection.FIFO[create] // in the order of their answers
+	// wantProgress asks for a progress request to be sent.
+	wantProgress bool
+	// ticking is what NeedsTick last told the driver.
+	ticking  bool
+	inflight collection.FIFO[create] // in the order of their answers
 
 	live      feedList
 	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
 	primaries collection.Table[uint64, *feed] // by the hash of their spec
 	fragments map[int64][]*mvccpb.Event       // the unfinished response of a live feed
 	progress  progress
+
+	// heirs has those of the live feeds, and bequests is how many more feeds are to get one.
+	heirs    collection.Table[*feed, *heir]
+	bequests int
 }
 
 // Attempt returns how many streams in a row had their token refused before this
 // one. The driver backs off by it.
 func (s *Stream) Attempt() int { return s.attempt }
 
-// Status is what liveness checks need to know of a stream.
-type Status struct {
-	// Dialect, MemberID and Head describe the present connection. Head is the
-	// highest revision that it has shown, and Seen that of any connection.
-	Dialect             wire.Dialect
-	ClusterID, MemberID uint64
-	Head, Seen          int64
-	// Heard grows with every response.
-	Heard uint64
-	// ReadableKey is a key that the user may read, or "" if none is known.
-	ReadableKey string
-	// Feeds is about how many watches the server has on the stream.
-	Feeds int
+// Status fills in the engine's part of st.
+func (s *Stream) Status(st *health.Status) {
+	c := &s.conn
+	st.Dialect, st.Head, st.History = c.dialect, c.head, s.engine.history
+	st.Answers, st.Events = c.answers, c.responses-c.answers
+	st.Waiting, st.Feeds = c.inflight.Len() > 0, c.byID.Len()
 }
 
-// Status returns the stream's present status.
-func (s *Stream) Status() Status {
-	c := &s.engine.cluster
-	return Status{
-		Dialect:     s.conn.dialect,
-		ClusterID:   c.id,
-		MemberID:    s.conn.memberID,
-		Head:        s.conn.head,
-		Seen:        c.seen,
-		Heard:       s.heard,
-		ReadableKey: c.readableKey,
-		Feeds:       s.conn.byID.Len(),
+// Probe makes the server say something, with its revision. A server that writes a line to
+// its log for every probe gets only one in probesPerNoisyProbe.
+func (s *Stream) Probe() {
+	c := &s.conn
+	if s.stopped || c.inflight.Len() > 0 {
+		return
 	}
-}
-
-// Ping makes the server say something, with its revision.
-func (s *Stream) Ping() {
-	if !s.stopped && s.conn.inflight.Len() == 0 {
-		s.conn.wantAnswer = true
-		s.flush()
+	if kine := c.dialect == wire.Foreign && s.engine.history.ClusterID == 0; kine || c.probeLogged {
+		if c.skippedProbes++; c.skippedProbes%probesPerNoisyProbe != 0 {
+			return
+		}
 	}
+	c.wantAnswer = true
+	s.wake()
 }
 
-// DoubtReadableKey takes another feed's key for Status.ReadableKey, because a permission
+// ReadableKey returns a key that the user may read, or "" if none is known.
+func (s *Stream) ReadableKey() string { return s.engine.readableKey }
+
+// DoubtReadableKey takes another feed's key for [Stream.ReadableKey], because a permission
 // that was revoked ends no watch.
 func (s *Stream) DoubtReadableKey() {
-	if f := s.conn.live.Front(); f != nil {
-		s.conn.live.Remove(f)
-		s.conn.live.Push(f)
-		s.engine.cluster.permitted(f.spec)
+	if f := s.conn.live.Rotate(); f != nil {
+		s.engine.permitted(f.spec)
 	}
 }
 
-// Replay returns creates that ask for whatever this stream may be waiting for.
-func (s *Stream) Replay() []wire.Request {
-	var creates []wire.Request
-	for f := range s.conn.live.All() {
-		creates = append(creates, wire.Request{Kind: wire.Create, Spec: f.wireSpec(), Start: max(0, f.cursor+1)})
-	}
-	return creates
+func (e *Engine) permitted(spec wire.Spec) {
+	e.readableKey = max(spec.Key, "\x00") // which is how etcd reads an empty key
 }
 
 // Disconnect says that the gRPC stream has ended, and that neither [Stream.Take] nor
@@ -131,7 +128,7 @@ func (s *Stream) Disconnect() {
 	}
 	s.queue.DropCancels()
 	s.conn = connection{}
-	s.engine.flush(s)
+	s.engine.flush()
 }
 
 // RejectOversized ends with err the watches that are to blame for a message of the given
@@ -141,9 +138,7 @@ func (s *Stream) Disconnect() {
 // they alone get larger responses than they would from the stock client.
 func (s *Stream) RejectOversized(size int, err error) bool {
 	var blamed []*feed
-	for range s.conn.inflight.Len() {
-		c := s.conn.inflight.Pop()
-		s.conn.inflight.Push(c)
+	for c := range s.conn.inflight.All() {
 		if f := c.feed; f != nil && f.spec.CouldHaveSize(size) {
 			blamed = append(blamed, f)
 		}
@@ -164,10 +159,11 @@ func (s *Stream) Fail(err error, limit int) (more bool) {
 		return false
 	}
 	s.engine.retire(s)
+	s.failure = err
 	for goal := max(0, s.watches-limit); s.watches > goal; {
 		s.engine.endAll(s.takeFeed(true), Ending{Err: err})
 	}
-	s.engine.flush(s)
+	s.engine.flush()
 	return !s.stopped
 }
 
@@ -210,7 +206,7 @@ func (s *Stream) flush() {
 }
 
 func (s *Stream) wake() {
-	if s.sendable() || (s.progressDue() && !s.conn.progress.ticking) {
+	if s.sendable() || (s.progressDue() && !s.conn.ticking) {
 		s.driver.Wake()
 	}
 }
@@ -223,5 +219,5 @@ func (s *Stream) stop() {
 	s.conn = connection{}
 	s.stopped = true
 	s.engine.forget(s)
-	s.driver.Stop()
+	s.driver.Stop(s.failure)
 }

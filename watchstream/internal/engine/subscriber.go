@@ -24,6 +24,8 @@ type Subscriber struct {
 	// answered to this subscriber or were made before it began.
 	progressCalls uint64
 	opened        bool
+	// heir is set on the engine's own subscriber in a hand-over.
+	heir bool
 }
 
 // Key returns the key that sub watches. It must not have ended.
@@ -31,6 +33,18 @@ func (sub *Subscriber) Key() string { return sub.feed.spec.Key }
 
 // position is the revision up to which sub has everything that it needs.
 func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.cursor) }
+
+// offer gives sub what it lacks of b, and reports false if its sink refuses that.
+func (sub *Subscriber) offer(b *Batch) bool {
+	if sub.cursor >= b.Header.Revision {
+		return true
+	}
+	if !sub.sink.Deliver(b, firstAfter(b.Events, sub.cursor)) {
+		return false
+	}
+	sub.cursor = b.Header.Revision
+	return true
+}
 
 // Sink takes what the engine has for one subscriber.
 type Sink interface {

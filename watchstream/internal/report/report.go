@@ -19,10 +19,11 @@ const (
 	Stalled
 	Paused
 	Resumed
+	Failed
 )
 
 func (s State) String() string {
-	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed"}[s-Connected]
+	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed", "failed"}[s-Connected]
 }
 
 // Change has the fields of watchstream.StateChange.
@@ -74,7 +75,7 @@ func (r *Reporter) Close() {
 
 func logChange(logger *zap.Logger, c Change) {
 	level := zapcore.InfoLevel
-	if c.State == Stalled || c.State == Paused {
+	if c.State == Stalled || c.State == Failed || c.State == Paused {
 		level = zapcore.WarnLevel
 	}
 	if c.State == Paused || c.State == Resumed {

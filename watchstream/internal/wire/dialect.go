@@ -47,3 +47,9 @@ func DialectOf(answer *pb.WatchResponse) Dialect {
 func Refused(r *pb.WatchResponse) bool {
 	return r.Created && (r.Canceled || r.WatchId == NoID)
 }
+
+// ProbeMetAuth reports whether an old etcd refused a probe for its token or its permissions,
+// and not for its empty range. If the token has expired, the server has logged it.
+func ProbeMetAuth(answer *pb.WatchResponse) bool {
+	return answer.CancelReason != "mvcc: watcher range is empty"
+}

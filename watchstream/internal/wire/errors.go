@@ -47,12 +47,8 @@ func Code(err error) codes.Code {
 	return status.Code(err)
 }
 
-// Refusal reports whether err comes from a server that works, and will not serve that
-// user or that kind of request.
-func Refusal(err error) bool {
-	c := Code(err)
-	return c == codes.PermissionDenied || c == codes.Unauthenticated || c == codes.InvalidArgument || c == codes.Unimplemented
-}
+// FromLearner reports whether err is a learner's refusal to serve.
+func FromLearner(err error) bool { return is(err, rpctypes.ErrGRPCNotSupportedForLearner) }
 
 // Retryable reports whether err, which ended a session, is of a kind that passes.
 // Before a stream has opened, errors also come from logging in.
@@ -64,7 +60,7 @@ func Retryable(err error, opened, requiresLeader bool) bool {
 		return !opened && !requiresLeader
 	case code == codes.Unavailable || code == codes.Internal:
 		return true
-	case is(err, rpctypes.ErrGRPCNotSupportedForLearner) || is(err, rpctypes.ErrGRPCWatchCanceled):
+	case is(err, rpctypes.ErrGRPCWatchCanceled):
 		return true
 	case opened:
 		return false

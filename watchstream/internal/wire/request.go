@@ -84,3 +84,8 @@ func (r Request) create() *pb.WatchRequest {
 	}
 	return &m.request
 }
+
+// OnlyKey returns the end of the range that holds key alone. Reading that is no different
+// to etcd, but a leasing KV passes it on, where it would answer a read of the key from its
+// cache with an old revision, and write a key in order to do so.
+func OnlyKey(key string) string { return key + "\x00" }

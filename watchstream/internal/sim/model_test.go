@@ -1,7 +1,8 @@
-package engine_test
+package sim
 
 import (
 	"slices"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -15,6 +16,9 @@ import (
 // which of them moves next. So it has the same races, only far more often.
 
 const forbiddenKey = "z"
+
+// oversizedKey makes a request that is too large for the server.
+var oversizedKey = strings.Repeat("y", 200)
 
 // store is the cluster: one history, and members that have applied more or less of it.
 type store struct {
@@ -71,12 +75,14 @@ type conn struct {
 	nextID     int64
 	usedIDs    map[int64]bool
 	unanswered int // creates
+	// oversized is the size of the request at which the server ended the stream.
+	oversized int
 }
 
 func (c *conn) rev() int64 { return c.sim.store.applied[c.member] }
 
 func (c *conn) header(rev int64) *pb.ResponseHeader {
-	if c.dialect == wire.Foreign {
+	if c.dialect == wire.Foreign && !c.sim.proxy {
 		return &pb.ResponseHeader{Revision: rev}
 	}
 	return &pb.ResponseHeader{ClusterId: c.sim.store.id, MemberId: uint64(c.member + 1), Revision: rev}
@@ -106,12 +112,14 @@ func (c *conn) accept(r *pb.WatchRequest) {
 
 // read has the server read one request.
 func (c *conn) read() bool {
-	if len(c.requests) == 0 {
+	if len(c.requests) == 0 || c.oversized > 0 {
 		return false
 	}
 	r := c.requests[0]
 	c.requests = c.requests[1:]
 	switch {
+	case string(r.GetCreateRequest().GetKey()) == oversizedKey:
+		c.oversized = len(r.GetCreateRequest().Key) + len(r.GetCreateRequest().RangeEnd) + 10
 	case r.GetCreateRequest() != nil:
 		c.create(r.GetCreateRequest())
 	case r.GetCancelRequest() != nil:
@@ -148,9 +156,11 @@ func (c *conn) refusal(r *pb.WatchCreateRequest) string {
 
 func (c *conn) create(r *pb.WatchCreateRequest) {
 	if reason := c.refusal(r); reason != "" {
-		c.control = append(c.control, &pb.WatchResponse{
-			Header: c.header(c.rev()), WatchId: -1, Created: true, Canceled: true, CancelReason: reason,
-		})
+		h := c.header(c.rev())
+		if c.sim.proxy {
+			h = &pb.ResponseHeader{}
+		}
+		c.control = append(c.control, &pb.WatchResponse{Header: h, WatchId: -1, Created: true, Canceled: true, CancelReason: reason})
 		return
 	}
 	w := &serverWatch{id: r.WatchId, start: r.StartRevision, next: r.StartRevision, spec: wire.Spec{
@@ -229,6 +239,10 @@ func (c *conn) sync() bool {
 		upTo := min(c.rev(), w.next+c.sim.rng.Int64N(8))
 		if events := c.sim.store.between(w.spec, w.next-1, upTo); len(events) > 0 {
 			c.notify(w, events)
+			if c.sim.proxy && upTo < c.rev() { // it takes the header's revision for its position
+				c.sim.reached["proxy skip"]++
+				upTo = c.rev()
+			}
 		}
 		w.next = upTo + 1
 		return true
@@ -239,7 +253,7 @@ func (c *conn) sync() bool {
 func (c *conn) notify(w *serverWatch, events []*mvccpb.Event) {
 	for len(events) > 0 {
 		n := len(events)
-		if w.spec.Fragment {
+		if w.spec.Fragment && !c.sim.proxy {
 			n = 1 + c.sim.rng.IntN(n)
 		}
 		c.notices = append(c.notices, &pb.WatchResponse{

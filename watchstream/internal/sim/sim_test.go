@@ -1,4 +1,4 @@
-package engine_test
+package sim
 
 import (
 	"errors"
@@ -7,9 +7,9 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
@@ -22,9 +22,12 @@ const (
 	maxRestRounds = 400
 )
 
-var errFatal = errors.New("the stream failed for good")
+var (
+	errFatal     = errors.New("the stream failed for good")
+	errOversized = errors.New("the request is too large")
+)
 
-// TestSimulation drives an engine against the model server through random schedules of
+// TestSimulation drives an engine and its health against the model server through random schedules of
 // opens, cancels, writes, responses and faults. Each schedule follows from its seed alone.
 func TestSimulation(t *testing.T) {
 	first, count := uint64(1), uint64(schedules)
@@ -40,7 +43,10 @@ func TestSimulation(t *testing.T) {
 		newSim(t, seed, reached).run()
 	}
 	t.Logf("%d schedules reached %v", count, reached)
-	for _, what := range []string{"event", "progress", "compacted", "pause", "barrier", "replaced", "renewal", "storm"} {
+	for _, what := range []string{
+		"event", "progress", "compacted", "pause", "barrier", "replaced", "renewal", "storm",
+		"move", "left", "stale read", "rolled back", "oversized", "proxy skip", "crowd",
+	} {
 		if count > 1 && reached[what] == 0 {
 			t.Errorf("no schedule reached %q", what)
 		}
@@ -56,12 +62,14 @@ type sim struct {
 	// What kind of run this is.
 	dialects               []wire.Dialect // by member
 	createdWithoutRevision bool
+	proxy                  bool // a foreign server is grpc-proxy, and not kine
 	controlBias, pauseRate int
 	faulty                 bool // cleared to let the run come to rest
 
 	store     *store
 	config    engine.Config
 	engine    *engine.Engine
+	network   network
 	drivers   []*driver
 	observers []*observer
 	idle      bool
@@ -77,11 +85,13 @@ func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
 		{wire.OldEtcd, wire.Etcd},
 		{wire.Foreign},
 	})
-	s.createdWithoutRevision = s.dialects[0] == wire.Foreign && s.chance(50)
+	s.proxy = s.dialects[0] == wire.Foreign && s.chance(50)
+	s.createdWithoutRevision = s.dialects[0] == wire.Foreign && !s.proxy && s.chance(50)
 	s.controlBias, s.pauseRate = pick(s, []int{10, 50, 90}), pick(s, []int{0, 5, 30})
 	s.store = &store{id: 1, rev: 1, applied: slices.Repeat([]int64{1}, len(s.dialects))}
 	s.config = engine.Config{Share: s.chance(85), HasPassword: true}
 	s.engine = engine.New(&s.config, s)
+	s.startHealth()
 	return s
 }
 
@@ -92,7 +102,11 @@ func (s *sim) chance(percent int) bool { return s.rng.IntN(100) < percent }
 func (s *sim) honest() bool { return s.dialects[0] == wire.Etcd }
 
 func (s *sim) failf(format string, args ...any) {
-	s.t.Fatalf("%s\nreplay with: SEED=%d go test -run TestSimulation ./watchstream/internal/engine",
+	for _, d := range s.drivers {
+		s.t.Logf("a stream on member %d has %d watches: %+v", d.conn.member, len(d.conn.watches), d.record.Status)
+	}
+	s.t.Logf("servers %v, proxy %v, faults %v, applied %v, %+v", s.dialects, s.proxy, s.network.faults, s.store.applied, s.config)
+	s.t.Fatalf("%s\nreplay with: SEED=%d go test -run TestSimulation ./watchstream/internal/sim",
 		fmt.Sprintf(format, args...), s.seed)
 }
 
@@ -116,7 +130,10 @@ func (s *sim) run() {
 		act    func()
 	}{
 		{60, s.subscribe}, {25, s.cancel}, {60, s.write}, {40, s.apply}, {15, s.requestProgress}, {20, s.resume},
-		{6, s.compact}, {3, s.expireToken}, {1, s.replaceCluster}, {1, s.storm},
+		{6, s.compact}, {3, s.expireToken}, {1, s.replaceCluster}, {1, s.storm}, {1, s.crowd},
+		{4, s.breakMember}, {2, s.outlast}, {1, s.rollBack},
+		{60, func() { s.stepHealth(s.network.health.Tick()) }},
+		{90, func() { s.answerCheck() }},
 		{120, onStream(func(d *driver) { d.take() })},
 		{200, onStream(func(d *driver) { d.conn.read() })},
 		{200, onStream(func(d *driver) { d.conn.sync() })},
@@ -124,7 +141,8 @@ func (s *sim) run() {
 		{300, onStream(func(d *driver) { d.receive() })},
 		{30, onStream(func(d *driver) { d.tick() })},
 		{10, onStream(func(d *driver) { d.stream.Refresh() })},
-		{10, onStream(func(d *driver) { d.stream.Ping() })},
+		{10, onStream(func(d *driver) { d.stream.Probe() })},
+		{6, onStream(func(d *driver) { d.stream.HandOver() })},
 		{5, onStream(func(d *driver) { d.conn.periodicProgress() })},
 		{6, onStream((*driver).reconnect)},
 		{1, onStream((*driver).fail)},
@@ -149,6 +167,9 @@ func (s *sim) subscribe() {
 		{Key: "a", End: "d", Fragment: true}, {Key: "a", End: "d", FilterPut: true},
 		{Key: "c", ProgressNotify: true}, {Key: forbiddenKey},
 	})
+	if s.chance(1) {
+		spec.Key = oversizedKey
+	}
 	rev := s.store.rev
 	s.watch(spec, pick(s, []int64{0, 0, 0, rev, rev + 1, rev + 3, 1 + s.rng.Int64N(rev)}))
 }
@@ -191,10 +212,66 @@ func (s *sim) storm() {
 	}
 }
 
-func (s *sim) write() {
+// crowd pauses more watches than may catch up at once, and resumes them together.
+func (s *sim) crowd() {
+	if !s.chance(10) || !s.honest() {
+		return
+	}
+	s.calmly(func() {
+		clear(s.network.faults)
+		var crowd []*observer
+		for i := range 100 {
+			crowd = append(crowd, s.watch(wire.Spec{Key: "a", End: crowdEnd + strconv.Itoa(i)}, 0))
+		}
+		s.settle()
+		for _, o := range crowd {
+			o.stuck = true
+		}
+		s.writeKeys(0)
+		s.settle()
+		for _, o := range crowd {
+			o.stuck = false
+		}
+		s.resume()
+		catchingUp := 0
+		for _, d := range slices.Clone(s.drivers) {
+			for d.take() || d.conn.read() { //nolint:revive // the server makes the watches, and sends nothing
+			}
+			for _, w := range d.conn.watches {
+				if strings.HasPrefix(w.spec.End, crowdEnd) && !d.conn.synced(w) {
+					catchingUp++
+				}
+			}
+		}
+		if catchingUp > 64 {
+			s.failf("%d paused watches catch up at once", catchingUp)
+		}
+		if catchingUp == 64 {
+			s.reached["crowd"]++
+		}
+		s.settle()
+		for _, o := range crowd {
+			o.checkComplete(false)
+			s.drop(o)
+		}
+	})
+}
+
+const crowdEnd = "b/"
+
+// calmly runs f with no fault but those that it makes.
+func (s *sim) calmly(f func()) {
+	s.faulty = false
+	f()
+	s.faulty = true
+}
+
+func (s *sim) write() { s.writeKeys(s.rng.Perm(4)[:1+s.rng.IntN(3)]...) }
+
+func (s *sim) writeKeys(keys ...int) {
 	st := s.store
 	st.rev++
-	for _, i := range s.rng.Perm(4)[:1+s.rng.IntN(3)] {
+	for _, i := range keys {
 		st.events = append(st.events, &mvccpb.Event{
 			Type: pick(s, []mvccpb.Event_EventType{mvccpb.PUT, mvccpb.PUT, mvccpb.DELETE}),
 			Kv:   &mvccpb.KeyValue{Key: []byte{"abcx"[i]}, ModRevision: st.rev},
@@ -204,7 +281,13 @@ func (s *sim) write() {
 }
 
 // apply brings one member up to date.
-func (s *sim) apply() { s.store.applied[s.rng.IntN(len(s.dialects))] = s.store.rev }
+func (s *sim) apply() { s.catchUp(s.rng.IntN(len(s.dialects))) }
+
+func (s *sim) catchUp(member int) {
+	if f := s.network.faults[member]; f != partitioned && f != lagging {
+		s.store.applied[member] = s.store.rev
+	}
+}
 
 func (s *sim) compact() {
 	s.store.compacted += s.rng.Int64N(s.store.rev - s.store.compacted + 1)
@@ -240,17 +323,30 @@ func (s *sim) resume() {
 	}
 }
 
+// turn runs everything that can move without the passing of time, and reports whether anything did.
+func (s *sim) turn() (moved bool) {
+	for _, d := range slices.Clone(s.drivers) {
+		for d.take() || d.conn.read() || d.conn.sync() || d.conn.send() || d.receive() {
+			moved = true
+		}
+		moved = d.tick() || moved
+	}
+	return moved
+}
+
+// settle gives the streams a few turns on members that are as up to date as they can be.
+func (s *sim) settle() {
+	for i := range s.store.applied {
+		s.catchUp(i)
+	}
+	for i := 0; i < 8 && s.turn(); i++ { //nolint:revive // turning is all there is to do
+	}
+}
+
 // rest runs everything that can move until nothing does.
 func (s *sim) rest() {
 	for range maxRestRounds {
-		moved := false
-		for _, d := range slices.Clone(s.drivers) {
-			for d.take() || d.conn.read() || d.conn.sync() || d.conn.send() || d.receive() {
-				moved = true
-			}
-			moved = d.tick() || moved
-		}
-		if !moved {
+		if !s.turn() {
 			return
 		}
 	}
@@ -260,6 +356,7 @@ func (s *sim) rest() {
 // finish ends the faults, and checks that nothing was lost and nothing is left.
 func (s *sim) finish() {
 	s.faulty = false
+	clear(s.network.faults)
 	for i := range s.store.applied {
 		s.store.applied[i] = s.store.rev
 	}
@@ -321,84 +418,3 @@ func (s *sim) checkServerWatches() {
 }
 
 func (s *sim) Idle() { s.idle = true }
-
-func (s *sim) Start(stream *engine.Stream) engine.Driver {
-	d := &driver{sim: s, stream: stream}
-	d.connect()
-	s.drivers = append(s.drivers, d)
-	if stream.Attempt() > 0 {
-		s.reached["renewal"]++
-	}
-	return d
-}
-
-// driver does what the real one does, and like it takes requests only when woken.
-type driver struct {
-	sim                     *sim
-	stream                  *engine.Stream
-	conn                    *conn
-	awake, ticking, stopped bool
-}
-
-func (d *driver) Wake()        { d.awake = true }
-func (d *driver) Established() {}
-
-func (d *driver) Stop() {
-	d.stopped = true
-	d.sim.drivers = slices.DeleteFunc(d.sim.drivers, func(other *driver) bool { return other == d })
-}
-
-func (d *driver) connect() {
-	member := d.sim.rng.IntN(len(d.sim.dialects))
-	d.awake, d.ticking = true, false
-	d.conn = &conn{
-		sim: d.sim, member: member, dialect: d.sim.dialects[member], token: d.sim.store.token,
-		announced: map[int64]bool{}, early: map[int64][]*pb.WatchResponse{}, usedIDs: map[int64]bool{},
-	}
-}
-
-func (d *driver) reconnect() {
-	d.stream.Disconnect()
-	d.connect()
-}
-
-func (d *driver) fail() {
-	for d.stream.Fail(errFatal, 2) {
-		d.sim.cancel()
-	}
-}
-
-func (d *driver) take() bool {
-	if !d.awake {
-		return false
-	}
-	requests := d.stream.Take(nil)
-	for _, r := range requests {
-		d.conn.accept(r.Proto())
-	}
-	d.awake, d.ticking = len(requests) > 0, d.stream.NeedsTick() || d.ticking
-	return true
-}
-
-func (d *driver) tick() bool {
-	if !d.ticking || d.stopped {
-		return false
-	}
-	d.stream.Tick()
-	d.awake, d.ticking = true, false
-	return true
-}
-
-func (d *driver) receive() bool {
-	c := d.conn
-	if len(c.responses) == 0 {
-		return false
-	}
-	r := c.responses[0]
-	c.responses = c.responses[1:]
-	if r.Created {
-		c.unanswered--
-	}
-	d.stream.Receive(r)
-	return true
-}

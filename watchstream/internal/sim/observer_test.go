@@ -1,4 +1,4 @@
-package engine_test
+package sim
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -23,6 +24,11 @@ type observer struct {
 	opened, over bool
 	// paused is set after it refused a batch, and full after it refused progress.
 	paused, full bool
+	// stuck makes it refuse every batch.
+	stuck bool
+	// lost is the first revision that a rollback has just taken away, or 0.
+	lost      int64
+	lastEvent int64
 	// has is the revision up to which it has every event. While vague is set, it may
 	// still be given earlier ones, because the server did not say where it began.
 	has   int64
@@ -64,7 +70,7 @@ func (o *observer) Open(h wire.Header) {
 
 func (o *observer) Deliver(b *engine.Batch, from int) bool {
 	o.checkActive()
-	if o.sim.faulty && o.sim.chance(o.sim.pauseRate) {
+	if o.stuck || (o.sim.faulty && o.sim.chance(o.sim.pauseRate)) {
 		o.paused = true
 		o.sim.reached["pause"]++
 		return false
@@ -77,7 +83,7 @@ func (o *observer) Deliver(b *engine.Batch, from int) bool {
 	o.check(b.Header.Revision == last, "the header says %d and the last event %d", b.Header.Revision, last)
 	want := o.sim.store.between(o.spec, o.has, last)
 	o.check(slices.Equal(got, want), "got events %v, want %v", got, want)
-	o.has = last
+	o.has, o.lastEvent = last, last
 	o.sim.reached["event"]++
 	return true
 }
@@ -115,11 +121,22 @@ func (o *observer) End(e engine.Ending) {
 		o.sim.reached["compacted"]++
 	case errors.Is(e.Err, rpctypes.ErrPermissionDenied):
 		o.check(o.spec.Key == forbiddenKey, "got another watch's error")
-	case errors.Is(e.Err, engine.ErrClusterChanged):
+	case errors.Is(e.Err, errOversized):
+		o.check(o.spec.Key == oversizedKey, "got another watch's error")
+	case errors.Is(e.Err, health.ErrClusterChanged) && o.lost > 0:
+		o.sim.reached["rolled back"]++
+	case errors.Is(e.Err, health.ErrClusterChanged):
 		o.check((o.opened && o.cluster != st.id) || (!o.opened && o.revision > 1), "ended for a change of cluster that did not concern it")
 		o.sim.reached["replaced"]++
 	default:
 		o.check(errors.Is(e.Err, errFatal), "ended with %v", e.Err)
+	}
+}
+
+func (o *observer) rolledBack(to int64) {
+	o.lost, o.calledAt, o.askedAt = to+1, min(o.calledAt, to), min(o.askedAt, to)
+	if o.vague {
+		o.has = min(o.has, to)
 	}
 }
 

@@ -1,0 +1,209 @@
+package health
+
+import "time"
+
+// Kind is a kind of check.
+type Kind uint8
+
+const (
+	// Local asks a member for its revision, and whether it has a leader.
+	Local Kind = iota
+	// Ping is a local check that needs no token, and gives no revision.
+	Ping
+	// Quorum is a linearizable read.
+	Quorum
+)
+
+// Check is one small request to one member. Each is owed one call of [Health.Answer].
+type Check struct {
+	Member ID
+	Kind   Kind
+	// Limit is when to give up.
+	Limit time.Duration
+	// Stream is set if a quorum read is to use one of that stream's keys.
+	Stream *Stream
+}
+
+// Outcome is what came of a check.
+type Outcome uint8
+
+const (
+	// Failed is a check that ran into its limit, or an error that says nothing of the member.
+	Failed Outcome = iota
+	// Missed is a check that was not sent, because the balancer did not offer the connection.
+	Missed
+	// Answered is a check that was served.
+	Answered
+	// Refused is a check that a member with a leader would not serve.
+	Refused
+	// NoLeader is the answer of a member that has none.
+	NoLeader
+	// IsLearner is the answer of a learner.
+	IsLearner
+)
+
+// Answer is the result of a check.
+type Answer struct {
+	Outcome Outcome
+	// ClusterID and Revision are 0 unless the member gave them.
+	ClusterID uint64
+	Revision  int64
+	Took      time.Duration
+}
+
+// maxMisses is how often a connection with streams is looked for before it counts as lost.
+// Where other calls share the balancer, chance alone can hide it.
+const maxMisses = 8
+
+// exchange is the state of one kind of check on one member.
+type exchange struct {
+	inFlight bool
+	asked    time.Duration // when the latest was asked, or 0
+	// unanswered is set from a check, at waitingSince, until it or a later one is answered.
+	unanswered   bool
+	waitingSince time.Duration
+	failures     int // in a row
+	// answered is when the latest check that got an answer was asked, or 0.
+	answered, took time.Duration
+}
+
+func (x *exchange) answeredSince(t time.Duration) bool { return x.answered > 0 && x.answered >= t }
+
+func (m *member) exchange(k Kind) *exchange {
+	if k == Quorum {
+		return &m.quorum
+	}
+	return &m.local
+}
+
+// Answer takes the result of a check.
+func (h *Health) Answer(c Check, a Answer) {
+	if c.Stream != nil {
+		h.audited(c, a)
+	}
+	m := h.member(c.Member)
+	if m == nil {
+		return
+	}
+	x := m.exchange(c.Kind)
+	x.inFlight = false
+	switch a.Outcome {
+	case Failed:
+		x.failures++
+		return
+	case Missed:
+		*x = exchange{answered: x.answered, took: x.took}
+		if m.misses++; m.streams == 0 || m.misses >= maxMisses {
+			h.Lost(m.ID)
+		}
+		return
+	default:
+	}
+	m.misses, x.unanswered, x.failures = 0, false, 0
+	if c.Kind == Quorum {
+		if a.Outcome == Answered || a.Outcome == Refused {
+			x.answered, x.took, m.owed, m.due = x.asked, a.Took, 0, 0
+		}
+		if a.Outcome != NoLeader {
+			return
+		}
+	} else {
+		x.answered, x.took, m.roundTrip, m.owed = x.asked, a.Took, a.Took, m.due
+		if m.fastest == 0 || a.Took < m.fastest {
+			m.fastest = a.Took
+		}
+	}
+	m.refusesToken = m.refusesToken || (c.Kind == Local && a.Outcome == Refused)
+	if a.ClusterID == 0 {
+		a.ClusterID = m.latest.ClusterID
+	}
+	m.latest = a
+}
+
+// check asks m, unless it has yet to answer that kind of check: a slow member gets fewer.
+func (h *Health) check(m *member, k Kind, s *Stream) bool {
+	x := m.exchange(k)
+	if x.inFlight || m.standing == gone || h.now == 0 {
+		return false
+	}
+	if !x.unanswered {
+		x.unanswered, x.waitingSince = true, h.now
+	}
+	x.inFlight, x.asked = true, h.now
+	if k == Local && !m.hasRevision() {
+		k = Ping
+	}
+	h.plan.Checks = append(h.plan.Checks, Check{Member: m.ID, Kind: k, Limit: doubled(4*h.limit(m), x.failures), Stream: s})
+	return true
+}
+
+// ask decides on all checks.
+func (h *Health) ask() {
+	if h.now >= h.nextRound {
+		h.round()
+	}
+	if h.Reach == Blind {
+		return
+	}
+	for _, m := range h.members {
+		switch {
+		case m.local.asked == 0 && (h.now >= h.Timeout/4 || h.Reach == AllCalls):
+			h.check(m, Local, nil) // a new connection
+		case m.standing == accused && m.symptom != Silent && h.now >= m.since+h.grace() && m.local.asked < m.since+h.grace():
+			h.check(m, Local, nil) // its last chance
+		}
+		if m.standing == suspect || (m.standing == shunned && h.holdsUp(m)) {
+			h.seekProof(m)
+		}
+	}
+	h.startAudit()
+}
+
+// round checks every member. Only what was known well before it counts against a member,
+// since all are a little behind the leader at any moment.
+func (h *Health) round() {
+	for _, m := range h.members {
+		if (h.Reach == Blind && !m.waiting && !m.local.unanswered) || !h.check(m, Local, nil) {
+			continue
+		}
+		m.due = 0
+		for _, r := range h.members {
+			if r != m && r.standing == trusted && r.sameCluster(m) && h.now-r.local.answered >= h.Timeout*3/4 {
+				m.due = max(m.due, r.latest.Revision)
+			}
+		}
+		if m.quorum.unanswered { // it failed, and nothing else would ask again
+			h.check(m, Quorum, nil)
+		}
+	}
+	h.plan.Explore = h.now <= h.Timeout/2 || h.find(h.isOwn) == nil
+	h.nextRound = h.now + h.period()
+}
+
+// period is the time between rounds. It stretches when even the best member is slow.
+func (h *Health) period() time.Duration {
+	period := h.Timeout
+	if h.connections() <= 3 {
+		period -= h.Timeout / 8
+	}
+	delay := time.Duration(-1)
+	for _, m := range h.members {
+		if d := max(0, m.roundTrip-m.fastest); m.standing != gone && m.roundTrip > 0 && (delay < 0 || d < delay) {
+			delay = d
+		}
+	}
+	if delay >= h.Timeout/8 {
+		period += min(8*delay, 16*h.Timeout)
+	}
+	return period
+}
+
+// seekProof asks the members that look better than m to show it.
+func (h *Health) seekProof(m *member) {
+	for _, r := range h.members {
+		x := r.exchange(m.proof())
+		if r.betterThan(m) && !h.vouches(r, m) && (x.asked == 0 || x.asked < h.inquiry || h.now-x.asked >= h.period()) {
+			h.check(r, m.proof(), nil)
+		}
+	}
+}

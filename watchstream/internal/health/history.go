@@ -1,0 +1,46 @@
+package health
+
+import (
+	"errors"
+	"fmt"
+)
+
+// ErrClusterChanged is wrapped by every error that [History] gives.
+var ErrClusterChanged = errors.New("watchstream: the cluster was rolled back or replaced")
+
+// Witnesses is how many quorum reads in a row must contradict a [History] to prove it
+// wrong. One is not enough, because some releases of etcd can serve a stale one.
+const Witnesses = 2
+
+// History is what a set of cursors refers to: a cluster, and the highest revision that
+// it has shown. The zero value has seen nothing.
+type History struct {
+	ClusterID uint64
+	Revision  int64
+}
+
+// Observe takes in a header from a member, which may lag. It returns an error if the
+// header is from another cluster.
+func (h *History) Observe(clusterID uint64, revision int64) error {
+	switch {
+	case clusterID == 0: // made up by a proxy, revision and all
+	case h.ClusterID != 0 && h.ClusterID != clusterID:
+		return h.Contradiction(clusterID, revision)
+	default:
+		h.ClusterID, h.Revision = clusterID, max(h.Revision, revision)
+	}
+	return nil
+}
+
+// Contradiction returns an error if a quorum read that began after h was seen cannot
+// have that header.
+func (h History) Contradiction(clusterID uint64, revision int64) error {
+	switch {
+	case clusterID != h.ClusterID:
+		return fmt.Errorf("%w: its id was %x and is now %x", ErrClusterChanged, h.ClusterID, clusterID)
+	case revision < h.Revision:
+		return fmt.Errorf("%w: it was at revision %d and is now at %d", ErrClusterChanged, h.Revision, revision)
+	default:
+		return nil
+	}
+}

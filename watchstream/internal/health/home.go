@@ -1,0 +1,223 @@
+package health
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
+)
+
+// search is the dialling of one endpoint after another, for a connection that works.
+type search struct {
+	// untried is the rest of the present sweep over the endpoints.
+	untried []string
+	dials   int
+	next    time.Duration
+	backoff backoff.Backoff
+}
+
+// chooseHome keeps the home that there is for as long as it will do.
+func (h *Health) chooseHome() {
+	if m := h.home; m != nil && (m.standing == shunned || m.standing == gone) {
+		h.home = nil
+	}
+	if h.home != nil && h.spreadAt > 0 && h.now >= h.spreadAt {
+		h.spread()
+	}
+	if h.home != nil && (h.home.symptom == None || h.home.streams > 0) {
+		return
+	}
+	var best []*member
+	bestScore := 1
+	for _, m := range h.members {
+		if score := h.score(m); score > bestScore {
+			best, bestScore = []*member{m}, score
+		} else if score == bestScore {
+			best = append(best, m)
+		}
+	}
+	if len(best) > 0 && !slices.Contains(best, h.home) {
+		h.home = best[h.Rand.IntN(len(best))]
+	}
+}
+
+// score says how good a home m would be. Zero rules it out.
+func (h *Health) score(m *member) int {
+	if m.Endpoint == "" || m.local.answered == 0 || m.standing >= shunned || m.symptom == Silent || m.symptom == Learner {
+		return 0
+	}
+	// Until all members have had their chance to answer, the quickest would always win.
+	if h.Reach == AllCalls && h.now < h.Timeout/4 {
+		return 0
+	}
+	score := 1
+	for _, other := range h.members {
+		switch {
+		case other == m || other.symptom == None:
+		case h.Reach == Streams && !h.vouches(m, other) && h.holdsUp(other):
+			return 0 // a spare may lead to that very member
+		case !m.sameCluster(other):
+			return 1
+		}
+	}
+	if m.symptom == None {
+		score += 2
+	}
+	if m.streams > 0 {
+		score++
+	}
+	return score
+}
+
+// welcome notes that m is new or well again, and sets a time to consider moving to it. The
+// time is jittered, so that a fleet does not come back all at once.
+func (h *Health) welcome(m *member) {
+	if h.Reach == AllCalls && h.now >= h.Timeout {
+		unit := min(h.Timeout, 2*time.Second)
+		m.newcomer, h.spreadAt = true, h.now+10*unit+time.Duration(h.Rand.Int64N(int64(25*unit)))
+	}
+}
+
+// spread draws a member, and moves home only if that is a newcomer. This evens out a
+// fleet with the fewest moves.
+func (h *Health) spread() {
+	well := slices.DeleteFunc(slices.Clone(h.members), func(m *member) bool { return m.standing != trusted || h.isSpare(m) })
+	if len(well) > 0 {
+		if m := well[h.Rand.IntN(len(well))]; m.newcomer {
+			h.home = m
+		}
+	}
+	for _, m := range well {
+		m.newcomer = false
+	}
+	h.spreadAt = 0
+}
+
+// isSpare reports whether m is a connection beyond the client's own.
+func (h *Health) isSpare(m *member) bool {
+	return m.Endpoint != "" && (h.Reach == Streams || h.find(m.sameEndpoint) != m)
+}
+
+func (h *Health) isOwn(m *member) bool { return m.standing != gone && !h.isSpare(m) }
+
+func (m *member) sameEndpoint(other *member) bool {
+	return other.Endpoint == m.Endpoint && other.standing != gone
+}
+
+// ownConnectionUnsafe reports whether a stream that etcd's balancer places may go nowhere.
+func (h *Health) ownConnectionUnsafe() bool {
+	return h.find(h.isOwn) == nil || h.find(func(m *member) bool { return h.isOwn(m) && m.standing == shunned && m.symptom != Learner }) != nil
+}
+
+// holdsUp reports whether m has a symptom that stands in the way of a stream.
+func (h *Health) holdsUp(m *member) bool {
+	streams := m.streams
+	if m.symptom == Leaderless {
+		streams -= m.requireLeader
+	}
+	return m.symptom != None && (streams > 0 || (h.opening && m.Endpoint == "" && m.symptom != Learner))
+}
+
+// lookAfterConnections dials while a better connection is wanted, and drops those that are not.
+func (h *Health) lookAfterConnections() {
+	wanted := h.find(h.wantsAnother)
+	h.plan.Searching = wanted != nil || h.unconnected()
+	for _, m := range slices.Clone(h.members) {
+		if m.streams == 0 && h.superfluous(m, h.plan.Searching) {
+			h.drop(m)
+		}
+	}
+	if !h.plan.Searching {
+		h.search.untried, h.search.dials = nil, 0
+		if h.now-h.search.next > h.search.backoff.Limit {
+			h.search.backoff.Reset()
+		}
+		return
+	}
+	if h.now >= h.search.next && len(h.endpoints) > 0 {
+		h.dial(wanted)
+	}
+}
+
+// unconnected reports whether streams have long been waiting for gRPC, whose own retries
+// grow to two minutes apart.
+func (h *Health) unconnected() bool {
+	return h.longestDown >= 3*h.Timeout && h.home == nil && h.find(h.isOwn) == nil
+}
+
+// wantsAnother reports whether a new connection may do better than m. It may if m is silent,
+// as a NAT may have forgotten it, and if m is all there is, as the endpoint may be a load balancer.
+func (h *Health) wantsAnother(m *member) bool {
+	promising := m.symptom == Silent || (m.symptom != None && len(h.endpoints) == 1 && h.persists(m))
+	urgent := h.find(func(r *member) bool { return r.betterThan(m) && !h.isSpare(r) }) == nil
+	if h.Reach == AllCalls {
+		return promising && !h.isSpare(m) && (urgent || h.now-m.ailing >= 2*h.Timeout)
+	}
+	return (m.standing >= accused || (promising && urgent)) && h.holdsUp(m) && (h.home == nil || h.home == m)
+}
+
+func (h *Health) superfluous(m *member, searching bool) bool {
+	switch {
+	case m.standing == gone:
+		return true
+	case h.Reach == AllCalls && !h.isSpare(m):
+		return m.standing == shunned && h.find(func(r *member) bool { return m.sameEndpoint(r) && h.vouches(r, m) }) != nil
+	case h.Reach == AllCalls:
+		first := h.find(m.sameEndpoint)
+		return first.symptom == None || (m.symptom != None && !m.betterThan(first))
+	case !h.isSpare(m):
+		return false
+	case m == h.home:
+		return !h.ownConnectionUnsafe() && h.find(h.holdsUp) == nil
+	default:
+		helps := func(other *member) bool { return h.holdsUp(other) && m.betterThan(other) }
+		return !searching || (m.symptom != None && h.find(helps) == nil)
+	}
+}
+
+func (h *Health) drop(m *member) {
+	h.members = slices.DeleteFunc(h.members, func(other *member) bool { return other == m })
+	if h.plan.Drop == nil {
+		h.plan.Drop = make(map[ID]Symptom)
+	}
+	h.plan.Drop[m.ID] = m.symptom
+	if h.home == m {
+		h.home = nil
+	}
+}
+
+// dial tries one endpoint for the sake of m, which may be nil. If some member is known to
+// be well, the first sweep is quick. All other dials back off.
+func (h *Health) dial(m *member) {
+	s := &h.search
+	if len(s.untried) == 0 {
+		s.untried = h.sweep(m)
+	}
+	if len(s.untried) > 0 {
+		h.plan.Dial, s.untried = s.untried[0], s.untried[1:]
+	}
+	if s.dials++; h.Reach == Streams && m != nil && m.standing >= accused && s.dials < len(h.endpoints) {
+		s.next = h.now + h.grace()
+	} else {
+		s.next = h.now + s.backoff.Next()
+	}
+}
+
+// sweep returns the endpoints that are worth a dial, with that of m last.
+func (h *Health) sweep(m *member) []string {
+	var first, last []string
+	for _, i := range h.Rand.Perm(len(h.endpoints)) {
+		endpoint := h.endpoints[i]
+		at := func(r *member) bool { return r.Endpoint == endpoint && r.standing != gone }
+		switch own := h.find(at); {
+		case h.find(func(r *member) bool { return at(r) && h.isSpare(r) && r.streams == 0 }) != nil:
+		case h.Reach == AllCalls && own != nil && !h.wantsAnother(own):
+		case m != nil && (endpoint == m.Endpoint || (m.Addr != "" && strings.HasSuffix(endpoint, m.Addr))):
+			last = append(last, endpoint)
+		default:
+			first = append(first, endpoint)
+		}
+	}
+	return append(first, last...)
+}

@@ -1,0 +1,236 @@
+package health
+
+import (
+	"time"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+const (
+	// visitsPerPeriod bounds the requests on streams for the whole client. With more
+	// streams than this, each is visited less often.
+	visitsPerPeriod = 15
+	// feedsPerRefresh stretches the cursor refresh of a large stream, for which the
+	// server walks every watch under its store's lock.
+	feedsPerRefresh = 100_000
+)
+
+// Status is what health needs to know of a stream.
+type Status struct {
+	// Session counts the gRPC streams under it, from 1. All else is about the present one.
+	Session uint64
+	// Member is "" until it is known where the gRPC stream goes. Dialect is Unknown until
+	// it is Open and has answered, which took Handshake.
+	Member    ID
+	Open      bool
+	Dialect   wire.Dialect
+	Handshake time.Duration
+	// Head is the highest revision that it has shown.
+	Head int64
+	// Answers counts the answers to its creates, and Events all other responses.
+	Answers, Events uint64
+	// Waiting is set while a create has yet to be answered.
+	Waiting bool
+	Feeds   int
+	History History
+	// RequiresLeader is set if its callers expect it to end when its member has no leader.
+	RequiresLeader bool
+}
+
+// Stream is health's record of a stream. The caller allocates it, and keeps Status current.
+type Stream struct {
+	collection.Links[Stream]
+	Status
+
+	before Status // at the previous step
+	member *member
+	// down is how long it has been without a session that answers.
+	down time.Duration
+	// waited is how long it has waited for the server, and retries how many sessions in a
+	// row were given up for that.
+	waited  time.Duration
+	retries int
+	// owed is what its engine had seen before the present session.
+	owed     int64
+	reported Symptom
+	// These are the sessions that it was last told to leave, and to hand over.
+	leaving, handingOver uint64
+	visited, refreshed   time.Duration
+	audited              History // as it was when the latest audit began
+}
+
+// Action is what a stream is told to do.
+type Action uint8
+
+const (
+	// Probe is to make the server answer something.
+	Probe Action = iota
+	// Refresh is to bring idle cursors up to date, which probes too.
+	Refresh
+	// Report is to say that it is stalled, or with the symptom None that it works again.
+	Report
+	// Move is to give up the session, and open another by the [Route].
+	Move
+	// HandOver is to pass its watches to a new stream, each once that has caught up.
+	HandOver
+	// End is to end the watches whose cursors refer to the History, with Err.
+	End
+)
+
+// Order is for one stream. A [Move] holds only for the given Session.
+type Order struct {
+	Stream  *Stream
+	Action  Action
+	Session uint64
+	Symptom Symptom
+	History History
+	Err     error
+}
+
+// Add starts to look after s.
+func (h *Health) Add(s *Stream) {
+	s.visited, s.refreshed = h.now, h.now
+	h.streams.Push(s)
+}
+
+// Remove undoes Add.
+func (h *Health) Remove(s *Stream) { h.streams.Remove(s) }
+
+func (h *Health) order(s *Stream, a Action, symptom Symptom) {
+	h.plan.Orders = append(h.plan.Orders, Order{Stream: s, Action: a, Session: s.Session, Symptom: symptom})
+}
+
+func (h *Health) lookAfterStreams(elapsed time.Duration) {
+	for s := range h.streams.All() {
+		h.keepTime(s, elapsed)
+		if s.leaving == s.Session {
+			continue
+		}
+		// If the connection is only being drained, the watches need not risk a resume.
+		if m := s.member; m != nil && m.standing == gone && h.now-m.since >= h.Timeout/4 && s.handingOver != s.Session {
+			s.handingOver = s.Session
+			h.order(s, HandOver, None)
+		}
+		if why := h.reasonToLeave(s); why != None {
+			s.leaving = s.Session
+			h.order(s, Move, why)
+		} else if symptom := h.stall(s); symptom != s.reported {
+			s.reported = symptom
+			h.order(s, Report, symptom)
+		}
+	}
+}
+
+// keepTime counts how long s has been down, and how long it has waited.
+func (h *Health) keepTime(s *Stream, elapsed time.Duration) {
+	m, before := s.member, s.before
+	s.before = s.Status
+	if s.down += elapsed; s.Dialect != wire.Unknown {
+		s.down = 0
+	}
+	if s.Session != before.Session || s.Open != before.Open || s.Dialect != before.Dialect {
+		s.waited, s.owed = 0, s.History.Revision
+		if s.Dialect != wire.Unknown {
+			s.reported = None
+		}
+		return
+	}
+	answered := s.Answers != before.Answers
+	switch waiting := !s.Open || (s.Waiting && !answered) || h.lagsUnseen(s); {
+	case !waiting:
+		s.waited = 0
+		if answered {
+			s.retries = 0
+		}
+	case m != nil && m.symptom == Silent && h.Reach != Blind: // the member's verdict decides
+	case m != nil && m.busy(), m == nil && h.Reach != Blind && h.find(isPrompt) == nil:
+		// gRPC shows nothing of a message before its last byte, so a huge response on a slow
+		// link looks like a stream that is stuck. But it slows the checks on that link too.
+		s.waited += elapsed / 8
+	default:
+		s.waited += elapsed
+	}
+}
+
+func (h *Health) slowToOpen(s *Stream) bool { return s.Member == "" && s.down > h.Tick() }
+
+func isPrompt(m *member) bool { return m.standing == trusted && m.roundTrip > 0 && !m.busy() }
+
+// lagsUnseen reports whether s is behind its own past, where no check could tell why.
+func (h *Health) lagsUnseen(s *Stream) bool {
+	return h.Reach == Blind && s.Dialect >= wire.OldEtcd && s.Head < s.owed
+}
+
+// reasonToLeave returns None unless s is to give up its session now.
+func (h *Health) reasonToLeave(s *Stream) Symptom {
+	m, patience := s.member, doubled(4*h.Timeout, s.retries)
+	if !s.Open {
+		patience *= 4 // etcd goes on with a login that is given up, so it gets longer
+	}
+	switch {
+	case s.waited >= patience:
+		s.retries++
+		if h.lagsUnseen(s) {
+			return Behind
+		}
+		return Unanswered
+	case s.Member == "":
+		if h.home != nil && h.Reach == Streams && h.slowToOpen(s) && h.ownConnectionUnsafe() {
+			return Unconnected
+		}
+	case m == nil || (m.standing == gone && h.now-m.since >= 2*h.Timeout):
+		return Removed
+	case m.standing == shunned && s.minds(m) && h.home != nil && h.vouches(h.home, m):
+		return m.symptom
+	}
+	return None
+}
+
+// minds reports whether s would rather be elsewhere than on m.
+func (s *Stream) minds(m *member) bool {
+	return m.symptom != None && (m.symptom != Leaderless || !s.RequiresLeader)
+}
+
+// stall returns what is wrong with a stream that has nowhere to go, or None.
+func (h *Health) stall(s *Stream) Symptom {
+	switch m := s.member; {
+	case s.down >= 3*h.Timeout:
+		return Unconnected
+	case m != nil && s.minds(m) && h.persists(m):
+		return m.symptom
+	case s.retries > 0 && h.lagsUnseen(s):
+		return Behind
+	default:
+		return None
+	}
+}
+
+// visit gives streams their turns at a probe or a refresh, within the client's allowance.
+func (h *Health) visit() {
+	period := h.Timeout * 5 / 2
+	if h.Refresh > 0 && (period == 0 || h.Refresh < period) {
+		period = h.Refresh
+	}
+	h.nextVisit = max(h.nextVisit, h.now-h.Tick())
+	for s := h.streams.Front(); s != nil && period > 0 && h.now >= max(h.nextVisit, s.visited+period); s = h.streams.Front() {
+		h.streams.Rotate()
+		s.visited, h.nextVisit = h.now, h.nextVisit+period/visitsPerPeriod
+		if s.Dialect != wire.Unknown && (s.member == nil || s.member.symptom != Silent || h.Reach == Blind) {
+			h.visitStream(s)
+		}
+	}
+}
+
+func (h *Health) visitStream(s *Stream) {
+	switch {
+	case h.Refresh > 0 && h.now-s.refreshed >= h.Refresh*time.Duration(1+s.Feeds/feedsPerRefresh):
+		s.refreshed = h.now
+		h.order(s, Refresh, None)
+	case h.Timeout > 0:
+		h.order(s, Probe, None)
+	}
+	if m := s.member; m != nil && h.Reach == AllCalls && h.home != nil && m != h.home && m.standing == trusted {
+		h.order(s, HandOver, None)
+	}
+}
