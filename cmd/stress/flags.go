@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,6 +39,7 @@ type flags struct {
 func (f *flags) register(set *pflag.FlagSet, s scenario.Scenario) {
 	set.SortFlags = false
 	p, defaults := &f.parameters, s.Defaults
+	f.size(set, &p.Clients, "clients", defaults.Clients, 1000, "clients to run, with one watch each")
 	f.size(set, &p.Watches, "watches", defaults.Watches, s.MaxWatches, "watches to open")
 	if s.TakesKeys {
 		set.IntVar(&p.Keys, "keys", 0, "keys to spread them over, at most --watches (default one each)")
@@ -54,7 +56,7 @@ func (f *flags) register(set *pflag.FlagSet, s scenario.Scenario) {
 	f.size(set, &p.Drops, "drops", defaults.Drops, 100, "times to drop the connection")
 	f.size(set, &p.MiB, "mib", defaults.MiB, 1024, "MiB to write while nobody reads")
 	f.size(set, &p.Seed, "seed", defaults.Seed, math.MaxInt32, "seed of the faults")
-	f.span(set, &f.duration, "duration", defaults.Duration.Duration(), time.Second, time.Hour, "length of each run's load")
+	f.span(set, &f.duration, "duration", defaults.Duration.Duration(), time.Second, time.Hour, cmp.Or(s.DurationUsage, "length of each run's load"))
 	f.span(set, &f.hangTimeout, "hang-timeout", defaults.HangTimeout.Duration(), time.Second, 10*time.Minute, "silence that counts as a hang")
 
 	f.choice(set, &f.client, "client", "", []string{both, string(result.Stock), string(result.Watchstream)}, "client to run")

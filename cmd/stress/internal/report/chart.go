@@ -27,10 +27,11 @@ const (
 	charWidth = 6
 )
 
-// A panel is one run drawn: delays above, the server's watchers below.
+// A panel is one run drawn: delays above, and below the server's watchers or a
+// fleet's logins.
 type panel struct {
 	Title, Verdict string
-	Passed         bool
+	Passed, Fleet  bool
 	X, Y           int // its place in a chart of several
 
 	DelayTicks, CountTicks, TimeTicks []tick
@@ -66,10 +67,19 @@ type scales struct {
 	end           map[result.Transport]result.Millis
 }
 
+// drawn is run's timeline, with a fleet's series in the places of those that they replace.
+func drawn(run result.Run) result.Timeline {
+	t := run.Timeline
+	if run.Fleet != nil {
+		t.Delivery, t.Watchers = t.Overdue, t.Logins
+	}
+	return t
+}
+
 func newScales(runs []result.Run) scales {
 	s := scales{highestDecade: 3, maxCount: 1, end: map[result.Transport]result.Millis{}}
 	for _, run := range runs {
-		t := run.Timeline
+		t := drawn(run)
 		s.end[run.Transport] = max(s.end[run.Transport], t.End, 1)
 		longest := float64(max(run.Delivery.Waiting, run.NewWatch.Waiting, 1))
 		for _, p := range slices.Concat(t.Delivery, t.NewWatch) {
@@ -102,12 +112,13 @@ func panels(runs []result.Run) []panel {
 }
 
 func (s scales) panel(run result.Run) panel {
-	t, end := run.Timeline, s.end[run.Transport]
+	t, end := drawn(run), s.end[run.Transport]
 	x := func(at result.Millis) float64 { return round(plotLeft + (plotRight-plotLeft)*float64(at/end)) }
 	p := panel{
 		Title:    run.Name(),
 		Verdict:  strings.ToUpper(string(run.Verdict)),
 		Passed:   run.Verdict == result.Pass,
+		Fleet:    run.Fleet != nil,
 		Delivery: polyline(t.Delivery, x, s.delayY),
 		NewWatch: polyline(t.NewWatch, x, s.delayY),
 		Watchers: polyline(t.Watchers, x, s.countY),

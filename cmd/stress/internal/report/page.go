@@ -14,6 +14,8 @@ var sources embed.FS
 // templates escapes all text by its context, in the SVG as in the HTML.
 var templates = template.Must(template.New("").Funcs(template.FuncMap{
 	"row":       newRow,
+	"fleetRow":  newFleetRow,
+	"isFleet":   isFleet,
 	"setting":   setting,
 	"printable": Printable,
 	"number":    result.Number,

@@ -74,3 +74,23 @@ func TestThePageRefersToNothingElse(t *testing.T) {
 	require.NoError(t, Page(&out, hostileSession()))
 	require.NotRegexp(t, `\b(src|href)=|url\(|@import`, out.String())
 }
+
+func TestAFleetHasItsOwnColumnsAndShowsSilenceAsALowerBound(t *testing.T) {
+	s := result.Session{Parameters: result.Parameters{Clients: 1000}, Runs: []result.Run{{
+		Client: result.Stock, Verdict: result.Fail, Open: new(result.Millis(70_000)),
+		Fleet: &result.Fleet{
+			Open: &result.Phase{Logins: 2000, Took: 70_000}, Quiet: &result.Phase{Logins: 1, Took: 3000}, IdleRate: new(0.25),
+			Drop: &result.Phase{Logins: 10_003, Took: 7900}, Partition: &result.Phase{Logins: 2, Took: 600_000, Hit: 90, Silent: 84},
+		},
+	}, {Client: result.Watchstream, Verdict: result.Error}}}
+
+	var table, page strings.Builder
+	require.NoError(t, Table(&table, s, false))
+	for line := range strings.Lines(table.String()) {
+		require.LessOrEqual(t, len(line), columns+1, line)
+	}
+	require.Regexp(t, `stock +70.0s +2,000 +1 +10,003 +2 +0.25 +7.9s +>600.0s +84 +0 +FAIL\nwatchstream( +-){10} +ERROR`, table.String())
+	require.NoError(t, Page(&page, s))
+	require.Contains(t, strings.ReplaceAll(page.String(), "</td><td>", " "), "FAIL 70.0s 2,000 1 10,003 2 0.25 7.9s &gt;600.0s 84 0</td>")
+	require.Contains(t, page.String(), "Logins so far")
+}

@@ -34,16 +34,17 @@ func Table(w io.Writer, s result.Session, colour bool) error {
 	}
 	var b strings.Builder
 	b.WriteString(Paragraph("", s.Scenario+": "+s.Description) + Paragraph("", setting(s)) + "\n")
-	fmt.Fprintf(&b, "%31s%s  %9s  %6s  %s\n", "", "-- SURVIVING WATCH --", "NEW WATCH", "SERVER", "---- EVENTS ----")
-	fmt.Fprintf(&b, rowFormat, "CLIENT", "TRANSPORT", "OPEN", "p50", "p99", "max", "max", "CLEAN", "LOST", "REPEATED", "VERDICT")
-	for _, run := range s.Runs {
-		r, hue := newRow(run), color.FgRed
+	writeRows := writeProbeRows
+	if isFleet(s) {
+		writeRows = writeFleetRows
+	}
+	writeRows(&b, s.Runs, func(run result.Run) string {
+		hue := color.FgRed
 		if run.Verdict == result.Pass {
 			hue = color.FgGreen
 		}
-		fmt.Fprintf(&b, rowFormat, run.Client, run.Transport, r.Open, r.P50, r.P99, r.Max, r.NewWatch, r.Clean,
-			r.Lost, r.Repeated, paint(r.Verdict, hue, color.Bold))
-	}
+		return paint(newRow(run).Verdict, hue, color.Bold)
+	})
 	gap := "\n"
 	for _, run := range s.Runs {
 		if run.Reason == "" {
@@ -65,6 +66,16 @@ func Table(w io.Writer, s result.Session, colour bool) error {
 	}
 	_, err := io.WriteString(w, b.String())
 	return err
+}
+
+func writeProbeRows(w *strings.Builder, runs []result.Run, verdict func(result.Run) string) {
+	fmt.Fprintf(w, "%31s%s  %9s  %6s  %s\n", "", "-- SURVIVING WATCH --", "NEW WATCH", "SERVER", "---- EVENTS ----")
+	fmt.Fprintf(w, rowFormat, "CLIENT", "TRANSPORT", "OPEN", "p50", "p99", "max", "max", "CLEAN", "LOST", "REPEATED", "VERDICT")
+	for _, run := range runs {
+		r := newRow(run)
+		fmt.Fprintf(w, rowFormat, run.Client, run.Transport, r.Open, r.P50, r.P99, r.Max, r.NewWatch, r.Clean,
+			r.Lost, r.Repeated, verdict(run))
+	}
 }
 
 // setting says where the runs took place.

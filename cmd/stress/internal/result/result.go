@@ -29,7 +29,7 @@ type Verdict string
 const (
 	Pass  Verdict = "pass"
 	Hung  Verdict = "hung"  // writes went on, and the client did nothing at all
-	Fail  Verdict = "fail"  // the client broke a guarantee or leaked
+	Fail  Verdict = "fail"  // the client broke a guarantee or a limit, or leaked
 	Error Verdict = "error" // the run could not be completed, so it says nothing of the client
 )
 
@@ -48,6 +48,7 @@ type Session struct {
 
 // Parameters size a scenario. Those that it does not take are zero.
 type Parameters struct {
+	Clients     int      `json:"clients,omitempty"`
 	Watches     int      `json:"watches,omitempty"`
 	Keys        int      `json:"keys,omitempty"`
 	Rate        int      `json:"rate,omitempty"`
@@ -88,6 +89,9 @@ type Run struct {
 	Delivered int `json:"delivered"`
 	Lost      int `json:"lost"`
 	Repeated  int `json:"repeated"`
+
+	// Fleet is nil in the other scenarios.
+	Fleet *Fleet `json:"fleet,omitempty"`
 
 	// Goroutines are those stuck in a hang, or left after the Watcher was closed.
 	Goroutines []Goroutines `json:"goroutines,omitempty"`
@@ -130,6 +134,10 @@ type Timeline struct {
 	NewWatch []Point `json:"new_watch,omitempty"`
 	// Watchers is the server's count. It is empty if the server does not tell.
 	Watchers []Point `json:"watchers,omitempty"`
+	// Logins is a fleet's count so far. Overdue is the age, in milliseconds, of the
+	// write that any of its watches lacks.
+	Logins  []Point `json:"logins,omitempty"`
+	Overdue []Point `json:"overdue,omitempty"`
 }
 
 // A Mark is a moment at which the scenario did something to the client.

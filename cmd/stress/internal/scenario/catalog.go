@@ -1,9 +1,9 @@
 // Package scenario applies a load to one client and judges what it delivered.
 //
-// Every scenario runs on a rig, which keeps two probes going from start to end: a
-// watch that survives whatever happens, and a loop that opens new ones. A run has
-// a process to itself, because a hung client cannot be relied on to let go of
-// anything and etcd counts watchers per process.
+// Every scenario runs on a rig. All but the fleet keep two probes going from start
+// to end: a watch that survives whatever happens, and a loop that opens new ones. A
+// run has a process to itself, because a hung client cannot be relied on to let go
+// of anything and etcd counts watchers per process.
 package scenario
 
 import (
@@ -24,6 +24,8 @@ type Scenario struct {
 	TakesKeys  bool
 	MaxWatches int
 	Transports []result.Transport
+	// DurationUsage says what its duration is, if that is not the length of the load.
+	DurationUsage string
 	// NeedsEmbedded says why it cannot run on a real cluster, or is empty if it can.
 	NeedsEmbedded string
 	// Describe says in a sentence what one run does.
@@ -124,6 +126,22 @@ var All = []Scenario{{
 	},
 	cluster: []embedtest.Option{embedtest.WithMembers(chaosMembers)},
 	run:     chaos,
+}, {
+	Name:    "fleet",
+	Summary: "Take many clients with passwords through a drop and a partition",
+	// The stock client's partition lasts for the hang timeout, and logins take most of the rest of a minute.
+	Defaults:      result.Parameters{Clients: 200, Duration: result.InMillis(3 * time.Second), HangTimeout: result.InMillis(7 * time.Second)},
+	Transports:    []result.Transport{result.TCP},
+	DurationUsage: "length of the quiet period",
+	NeedsEmbedded: "it adds a user and partitions a member",
+	Describe: func(p result.Parameters) string {
+		return fmt.Sprintf("take %s on three members through %v of quiet, a drop and a partition.",
+			result.Count(p.Clients, "password client", "password clients"), p.Duration.Duration())
+	},
+	// A member can refuse a simple token that another has only just issued, which ends
+	// a stock watch before any fault. Every member accepts a JWT at once.
+	cluster: []embedtest.Option{embedtest.WithMembers(fleetMembers), embedtest.WithJWT(24 * time.Hour), embedtest.WithConfig(costlyLogins)},
+	run:     runFleet,
 }}
 
 func named(name string) (Scenario, error) {

@@ -62,7 +62,7 @@ func (r *rig) probeNewWatch(began time.Duration) error {
 		if err := resp.Err(); err != nil {
 			return ended(err)
 		}
-		if n := len(resp.Events); n > 0 && resp.Events[n-1].Kv.ModRevision >= rev {
+		if lastRevision(resp) >= rev {
 			r.record.delay(&r.record.newWatch, began)
 			return nil
 		}
@@ -73,13 +73,35 @@ func (r *rig) probeNewWatch(began time.Duration) error {
 // follow opens a checked watch and reads it until ctx ends. It adds the number of
 // events to delivered, if that is not nil.
 func (r *rig) follow(ctx context.Context, key string, delivered *atomic.Int64) {
-	w := r.history.Watch(ctx, r.watcher, key)
+	r.followOn(ctx, r.watcher, key, countInto(delivered))
+}
+
+// followOn is follow on any Watcher. It shows each response to seen, once the
+// history has it.
+func (r *rig) followOn(ctx context.Context, watcher clientv3.Watcher, key string, seen func(clientv3.WatchResponse)) {
+	w := r.history.Watch(ctx, watcher, key)
 	r.signs.Add(1)
-	go r.consume(ctx, w, delivered)
+	go r.consume(ctx, w, seen)
+}
+
+func countInto(delivered *atomic.Int64) func(clientv3.WatchResponse) {
+	return func(resp clientv3.WatchResponse) {
+		if delivered != nil {
+			delivered.Add(int64(len(resp.Events)))
+		}
+	}
+}
+
+// lastRevision is that of the last event of resp, or zero if it has none.
+func lastRevision(resp clientv3.WatchResponse) int64 {
+	if n := len(resp.Events); n > 0 {
+		return resp.Events[n-1].Kv.ModRevision
+	}
+	return 0
 }
 
 // consume times the events whose values are stamps.
-func (r *rig) consume(ctx context.Context, w *history.Watch, delivered *atomic.Int64) {
+func (r *rig) consume(ctx context.Context, w *history.Watch, seen func(clientv3.WatchResponse)) {
 	var err error
 	for resp := range w.Chan() {
 		for _, ev := range resp.Events {
@@ -88,9 +110,7 @@ func (r *rig) consume(ctx context.Context, w *history.Watch, delivered *atomic.I
 		w.Record(resp)
 		r.signs.Add(1)
 		r.serving.Store(resp.Header.GetMemberId())
-		if delivered != nil {
-			delivered.Add(int64(len(resp.Events)))
-		}
+		seen(resp)
 		if resp.Err() != nil {
 			err = resp.Err()
 		}

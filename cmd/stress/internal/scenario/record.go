@@ -25,6 +25,8 @@ type record struct {
 	delivery series
 	newWatch series
 	counts   []result.Point
+	logins   []result.Point
+	overdue  []result.Point
 	marks    []result.Mark
 }
 
@@ -76,15 +78,23 @@ func (rec *record) delay(s *series, began time.Duration) {
 	}
 }
 
-// watchers keeps the last count of each slice.
-func (rec *record) watchers(count int) {
+func (rec *record) watchers(count int) { rec.sample(&rec.counts, float64(count)) }
+
+func (rec *record) fleet(logins int, overdue time.Duration) {
+	rec.sample(&rec.logins, float64(logins))
+	rec.sample(&rec.overdue, float64(result.InMillis(overdue)))
+}
+
+// sample keeps the last value of each slice.
+func (rec *record) sample(points *[]result.Point, value float64) {
 	now := rec.now()
 	rec.mu.Lock()
 	defer rec.mu.Unlock()
-	if n := len(rec.counts); n > 1 && rec.counts[n-1].At.Duration() >= now.Truncate(rec.slice) {
-		rec.counts = rec.counts[:n-1]
+	kept := *points
+	if n := len(kept); n > 1 && kept[n-1].At.Duration() >= now.Truncate(rec.slice) {
+		kept = kept[:n-1]
 	}
-	rec.counts = append(rec.counts, result.Point{At: result.InMillis(now), Value: float64(count)})
+	*points = append(kept, result.Point{At: result.InMillis(now), Value: value})
 }
 
 // fill copies the measurements into run, which ended with h if that is not nil.
@@ -98,6 +108,8 @@ func (rec *record) fill(run *result.Run, h *hang) {
 		Delivery: slices.Clone(rec.delivery.worst),
 		NewWatch: slices.Clone(rec.newWatch.worst),
 		Watchers: slices.Clone(rec.counts),
+		Logins:   slices.Clone(rec.logins),
+		Overdue:  slices.Clone(rec.overdue),
 	}
 	if h != nil {
 		run.Timeline.HungAt = new(result.InMillis(max(rec.delivery.last, rec.newWatch.last)))

@@ -47,6 +47,8 @@ type rig struct {
 
 	subject clientv3.Watcher // the Watcher under test
 	watcher clientv3.Watcher // what the probes watch through: subject, or a gateway to it
+	// closeSubject closes subject, or all of a fleet's clients.
+	closeSubject func()
 
 	census      census
 	record      *record
@@ -60,8 +62,9 @@ type rig struct {
 	faulty  atomic.Bool   // faults are being injected, which excuse failed writes and silence
 	closing atomic.Bool   // subject is being closed, which excuses closed channels
 
-	kept int // watches that the scenario keeps open to the end
-	run  result.Run
+	kept     int      // watches that the scenario keeps open to the end
+	breaches []string // a sentence on each limit that the client broke
+	run      result.Run
 }
 
 func newRig(ctx context.Context, spec Spec, progress func(result.Progress)) *rig {
@@ -69,6 +72,7 @@ func newRig(ctx context.Context, spec Spec, progress func(result.Progress)) *rig
 	var end context.CancelFunc
 	r.life, end = context.WithCancel(context.WithoutCancel(ctx))
 	r.onDismantle(end)
+	r.closeSubject = func() { _ = r.subject.Close() }
 	r.ctx, r.abort = context.WithCancelCause(ctx)
 	r.probes, r.writers, r.instruments = newCrew(r), newCrew(r), newCrew(r)
 	r.record = newRecord(spec.Parameters.Duration.Duration())
@@ -213,6 +217,9 @@ func (r *rig) put(key, value string) (int64, error) {
 		return 0, fmt.Errorf("the server refused a write: %w", err)
 	}
 }
+
+// breach fails the run, and lets it go on to measure the rest.
+func (r *rig) breach(sentence string) { r.breaches = append(r.breaches, sentence) }
 
 func (r *rig) note(format string, args ...any) {
 	r.run.Notes = append(r.run.Notes, fmt.Sprintf(format, args...))

@@ -52,7 +52,7 @@ func slow(r *rig) error {
 
 	r.record.mark("read")
 	var delivered atomic.Int64
-	go r.consume(r.life, unread, &delivered)
+	go r.consume(r.life, unread, countInto(&delivered))
 	return r.await("reading", func() int { return writes - int(delivered.Load()) }, neverCame)
 }
 

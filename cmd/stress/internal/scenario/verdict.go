@@ -34,7 +34,7 @@ func (r *rig) conduct(s Scenario) result.Run {
 		r.writeOff()
 	}
 
-	switch violations := r.tally(); {
+	switch violations := strings.TrimSpace(strings.Join(append(r.breaches, r.tally()), " ")); {
 	case hung:
 		r.run.Verdict, r.run.Goroutines = result.Hung, h.goroutines
 		r.run.Reason = fmt.Sprintf("For %v no watch delivered or opened, while the server went on taking writes.", r.run.Delivery.Waiting)
@@ -71,7 +71,7 @@ func (r *rig) finish() error {
 
 	r.closing.Store(true)
 	closed := r.record.now()
-	if err := r.call("The Watcher would not close.", func() { _ = r.subject.Close() }); err != nil {
+	if err := r.call("The Watcher would not close.", r.closeSubject); err != nil {
 		r.run.Goroutines = watchGoroutines()
 		return err
 	}
