@@ -44,6 +44,7 @@ func (w *Watch) check() {
 		case d.progress:
 			w.checkProgress(d.change)
 		case w.checkContent(d.change):
+			w.checkPrevious(d.change, d.previous)
 			w.checkOrder(d.change)
 		}
 		if d.last {

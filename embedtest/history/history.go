@@ -8,7 +8,7 @@
 //	Progress   a notice follows all events up to its revision   FalseProgress
 //
 // It also catches events that were not asked for, never happened or differ
-// from the write: see [Kind].
+// from the write, and previous values that are missing or wrong: see [Kind].
 //
 // Write through [History.KV], open watches with [History.Watch], and finish
 // with [History.Wait]. The truth is what etcd acknowledged to the writers, and
@@ -184,8 +184,9 @@ func (h *History) awaitTruth(ctx context.Context) (int64, error) {
 
 // Forget lets go of finished watches, and of the writes before rev that no open
 // watch is waiting for. Call it with the revision of each compaction to keep a
-// long run's memory flat. A watch that later starts before rev is checked for
-// order alone until it gets there.
+// long run's memory flat: of those writes only the last to each existing key is
+// kept, to check previous values. A watch that later starts before rev is
+// checked for order alone until it gets there.
 func (h *History) Forget(rev int64) {
 	h.sweep()
 	h.mu.Lock()

@@ -68,8 +68,8 @@ func TestTheStockClientOnRealEtcdIsClean(t *testing.T) {
 		w := h.Watch(ctx, cli, key, opts...)
 		readers.Go(func() { _ = w.Drain() })
 	}
-	open(ctx, "p/", clientv3.WithPrefix())
-	open(ctx, "p/5", clientv3.WithFromKey())
+	open(ctx, "p/", clientv3.WithPrefix(), clientv3.WithPrevKV())
+	open(ctx, "p/5", clientv3.WithFromKey(), clientv3.WithPrevKV())
 
 	for seed := range uint64(4) {
 		workers.Go(func() {

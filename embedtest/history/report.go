@@ -24,11 +24,13 @@ const (
 	Unwanted                      // an event is outside the watch's range or filters
 	Phantom                       // an event matches no write
 	Altered                       // an event has another type or value than its write
+	WrongPrevKV                   // an event's previous value is missing, wrong or was not asked for
 )
 
 var kindNames = [...]string{
 	Lost: "lost", Repeated: "repeated", Reordered: "reordered", Split: "split", Early: "early",
 	FalseProgress: "false progress", Unwanted: "unwanted", Phantom: "phantom", Altered: "altered",
+	WrongPrevKV: "wrong previous value",
 }
 
 // String returns the kind's name in lower case.
@@ -57,7 +59,7 @@ type Report struct {
 	Watches int // opened
 	Events  int // delivered
 
-	// Unverified events were checked for order alone: they were outside the
+	// Unverified events could not be compared with a write: they were outside the
 	// prefix, older than the history, or at a revision that nothing could explain.
 	Unverified int
 

@@ -3,6 +3,7 @@ package history
 import (
 	"cmp"
 	"hash/maphash"
+	"maps"
 	"math"
 	"slices"
 	"sort"
@@ -46,6 +47,7 @@ type truth struct {
 	log        []change            // (start, horizon], by revision and then key
 	byKey      map[string][]change // the same, for watches of one key
 	unreadable map[int64]bool      // compacted before we could ask
+	base       map[string]change   // the forgotten puts that were current at start
 
 	early    map[int64][]change // known revisions above the horizon
 	inFlight map[*write]struct{}
@@ -59,7 +61,7 @@ type truth struct {
 func newTruth(rev int64) truth {
 	return truth{
 		start: rev, horizon: rev, latest: rev, doubtAfter: never,
-		byKey: map[string][]change{}, unreadable: map[int64]bool{},
+		byKey: map[string][]change{}, unreadable: map[int64]bool{}, base: map[string]change{},
 		early: map[int64][]change{}, inFlight: map[*write]struct{}{},
 	}
 }
@@ -154,8 +156,33 @@ func (t *truth) find(key string, rev int64) (change, bool) {
 	return changes[i], true
 }
 
+// before returns the last change to key below rev, if that is known.
+func (t *truth) before(key string, rev int64) (change, bool) {
+	last, ok := t.base[key]
+	changes := t.byKey[key]
+	if n := len(changes) - len(after(changes, rev-1)); n > 0 {
+		last, ok = changes[n-1], true
+	}
+	if !ok || rev <= t.start {
+		return change{}, false
+	}
+	for unknown := range t.unreadable {
+		if last.rev < unknown && unknown < rev {
+			return change{}, false
+		}
+	}
+	return last, true
+}
+
 func (t *truth) forgetBefore(rev int64) {
 	t.start = max(t.start, min(rev-1, t.horizon))
+	for _, c := range t.log[:len(t.log)-len(after(t.log, t.start))] {
+		if c.deleted {
+			delete(t.base, c.key)
+		} else {
+			t.base[c.key] = c
+		}
+	}
 	// Copies, so that the old arrays and the map's buckets are freed.
 	t.log, t.byKey = slices.Clone(after(t.log, t.start)), map[string][]change{}
 	for _, c := range t.log {
@@ -164,6 +191,8 @@ func (t *truth) forgetBefore(rev int64) {
 	for rev := range t.unreadable {
 		if rev <= t.start {
 			delete(t.unreadable, rev)
+			// That revision may have changed any key.
+			maps.DeleteFunc(t.base, func(_ string, c change) bool { return c.rev < rev })
 		}
 	}
 }

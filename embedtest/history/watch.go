@@ -17,6 +17,7 @@ type Watch struct {
 
 	key, end        string
 	noPut, noDelete bool
+	prevKV          bool
 	from            int64 // the lowest revision that it may deliver
 
 	// The rest is guarded by history.mu.
@@ -29,13 +30,14 @@ type Watch struct {
 // A delivery is an event or a claim of progress that waits for the truth.
 type delivery struct {
 	change
+	previous previous
 	progress bool
 	last     bool // it is the last event of its response
 }
 
 // Watch opens a watch on watcher, passing on all its arguments, and blocks as
-// long as that does. Events outside the history's prefix are checked for order
-// alone.
+// long as that does. Events outside the history's prefix are checked only for
+// order, and for a PrevKv that fits the event.
 func (h *History) Watch(ctx context.Context, watcher clientv3.Watcher, key string, opts ...clientv3.OpOption) *Watch {
 	op := clientv3.OpGet(key, opts...)
 	w := &Watch{
@@ -44,6 +46,7 @@ func (h *History) Watch(ctx context.Context, watcher clientv3.Watcher, key strin
 	}
 	if len(opts) > 0 {
 		w.noPut, w.noDelete = flag(&op, "filterPut"), flag(&op, "filterDelete")
+		w.prevKV = flag(&op, "prevKV")
 	}
 
 	h.mu.Lock()
@@ -125,7 +128,7 @@ func (w *Watch) queue(ev *clientv3.Event) {
 	case c.rev < w.from:
 		w.violate(Early, c, "is from before the watch's start")
 	default:
-		w.unchecked = append(w.unchecked, delivery{change: c})
+		w.unchecked = append(w.unchecked, delivery{change: c, previous: previousOf(ev)})
 	}
 }
 
