@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 
@@ -51,7 +50,7 @@ func newRootCommand() *cobra.Command {
 	}
 	root.Args = func(_ *cobra.Command, args []string) error {
 		if len(args) > 0 {
-			return fmt.Errorf("unknown scenario %q: choose from %s", args[0], strings.Join(names, ", "))
+			return fmt.Errorf("unknown scenario or stray argument, not shown in case it is a password: choose from %s", strings.Join(names, ", "))
 		}
 		return nil
 	}
@@ -71,6 +70,9 @@ func newScenarioCommand(s scenario.Scenario) *cobra.Command {
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := checkSwallowed(cmd.Flags()); err != nil {
+				return err
+			}
 			session, err := f.session(cmd.Context(), s)
 			if err != nil {
 				return err
@@ -83,15 +85,4 @@ func newScenarioCommand(s scenario.Scenario) *cobra.Command {
 	}
 	f.register(cmd.Flags(), s)
 	return cmd
-}
-
-// flagError drops the argument that pflag quotes after an unknown shorthand: in
-// "-password=..." it holds the password.
-func flagError(cmd *cobra.Command, err error) error {
-	message := err.Error()
-	if strings.HasPrefix(message, "unknown shorthand flag") {
-		message, _, _ = strings.Cut(message, " in -")
-		message += " (long flags take two dashes)"
-	}
-	return errors.New(message + ": see " + cmd.CommandPath() + " --help")
 }

@@ -122,7 +122,7 @@ func (f *flags) choice(set *pflag.FlagSet, value *string, name, shorthand string
 			*value = values[0]
 		}
 		if !slices.Contains(values, *value) {
-			return fmt.Errorf("--%s must be %s, not %q", name, list, *value)
+			return fmt.Errorf("--%s must be %s", name, list)
 		}
 		return nil
 	})

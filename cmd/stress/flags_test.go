@@ -19,7 +19,7 @@ func TestABadArgumentGetsOneLineThatNamesIt(t *testing.T) {
 		"--watches -1":                      "--watches must be from 1 to 1,000,000, not -1",
 		"--watches 0":                       "--watches must be",
 		"--watches 1000001":                 "--watches must be",
-		"--watches many":                    `invalid argument "many"`,
+		"--watches many":                    "--watches takes a whole number",
 		"--watches 5 --keys 6":              "--keys must be",
 		"churn --duration -1s":              "--duration must be from 1s to 1h",
 		"slow --mib 99999":                  "--mib must be",
@@ -43,7 +43,7 @@ func TestABadArgumentGetsOneLineThatNamesIt(t *testing.T) {
 		"--endpoints HOST --user alice":     "needs a password",
 		"--endpoints HOST --dial-timeout 0": "must be positive",
 		"--endpoints a:secret@HOST":         "cannot hold credentials",
-		"--endpoints \x1b[2JHOST":           `"\x1b[2J`,
+		"--endpoints \x1b[2JHOST":           "endpoint 1 is not host:port",
 
 		"--endpoints HOST --transport inprocess":              "needs the embedded server",
 		"--endpoints HOST --user a:secret --password secret2": "not in both",
@@ -56,6 +56,34 @@ func TestABadArgumentGetsOneLineThatNamesIt(t *testing.T) {
 			in := stress(t, exitBadArguments, args...)
 			in.refusal(t, cause)
 			require.NotContains(t, in.stderr.String(), "secret")
+		})
+	}
+	require.Zero(t, connections.Load())
+}
+
+func TestAnArgumentThatIsNotUnderstoodIsNeverRepeated(t *testing.T) {
+	t.Parallel()
+	address, connections := listen(t, hangUp)
+	for line, cause := range map[string]string{
+		"--user alice Zq9":                       "stray argument",
+		"-- --Zq9":                               "stray argument",
+		"churn --user alice Zq9":                 "takes only flags",
+		"--passwordZq9":                          "unknown flag",
+		"---Zq9":                                 "unknown flag",
+		"-Zq9":                                   "two dashes",
+		"-wZq9":                                  "table or json",
+		"--version=Zq9":                          "--version takes no value",
+		"--watches --password=Zq9":               "--watches takes a whole number",
+		"--hang-timeout Zq9":                     "--hang-timeout takes a duration",
+		"--client Zq9":                           "--client must be",
+		"--endpoints HOST,Zq9":                   "endpoint 2 is not",
+		"--endpoints HOST --user --password=Zq9": "--user needs a value",
+		"--endpoints HOST --cacert --user=a:Zq9": "--cacert needs a value",
+	} {
+		t.Run(line, func(t *testing.T) {
+			in := stress(t, exitBadArguments, strings.Fields(strings.ReplaceAll(line, "HOST", address))...)
+			require.NotContains(t, in.stderr.String(), "Z")
+			in.refusal(t, cause)
 		})
 	}
 	require.Zero(t, connections.Load())

@@ -48,7 +48,8 @@ func ParseEndpoints(list string) ([]string, error) {
 		endpoints[i] = strings.TrimSuffix(endpoint, "/")
 		scheme, address := splitScheme(endpoints[i])
 		if scheme != "" && scheme != "http" && scheme != "https" || !isHostPort(address) {
-			return nil, fmt.Errorf("%q is not host:port, http://host:port or https://host:port", endpoint)
+			// It is not quoted: it may be a password that strayed into the list.
+			return nil, fmt.Errorf("endpoint %d is not host:port, http://host:port or https://host:port", i+1)
 		}
 		if scheme == "" {
 			continue
