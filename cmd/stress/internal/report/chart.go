@@ -14,7 +14,7 @@ import (
 const (
 	panelWidth  = 420
 	panelHeight = 318
-	plotLeft    = 58
+	plotLeft    = 92 // room for the name of a lane
 	plotRight   = panelWidth - 14
 	delayTop    = 66
 	delayBottom = 186
@@ -31,19 +31,22 @@ const (
 // fleet's logins.
 type panel struct {
 	Title, Verdict string
-	Passed, Fleet  bool
+	Colour         string // of the verdict
+	Fleet          bool
+	Height         int
 	X, Y           int // its place in a chart of several
 
 	DelayTicks, CountTicks, TimeTicks []tick
 	Delivery, NewWatch                string // points of a polyline
 	Watchers, WatchersArea            string
 	Marks                             []tick
+	Lanes                             []lane
 	Hang                              *band
 	// Finished is where a run ended well before the axis does, lest it look hung.
 	Finished float64
 }
 
-// A tick is a position along one axis. A mark that has no room has no label.
+// A tick is a position along one axis. A mark that is named in a lane has no label.
 type tick struct {
 	At    float64
 	Label string
@@ -105,8 +108,13 @@ func (s scales) countY(n float64) float64 {
 func panels(runs []result.Run) []panel {
 	s := newScales(runs)
 	var all []panel
+	height := 0
 	for _, run := range runs {
-		all = append(all, s.panel(run))
+		p := s.panel(run)
+		all, height = append(all, p), max(height, panelHeight+len(p.Lanes)*laneHeight)
+	}
+	for i := range all {
+		all[i].Height = height
 	}
 	return all
 }
@@ -116,14 +124,14 @@ func (s scales) panel(run result.Run) panel {
 	x := func(at result.Millis) float64 { return round(plotLeft + (plotRight-plotLeft)*float64(at/end)) }
 	p := panel{
 		Title:    run.Name(),
-		Verdict:  strings.ToUpper(string(run.Verdict)),
-		Passed:   run.Verdict == result.Pass,
+		Verdict:  verdictOf(run).Long,
+		Colour:   verdictOf(run).colour,
 		Fleet:    run.Fleet != nil,
 		Delivery: polyline(t.Delivery, x, s.delayY),
 		NewWatch: polyline(t.NewWatch, x, s.delayY),
 		Watchers: polyline(t.Watchers, x, s.countY),
-		Marks:    placeMarks(t.Marks, x),
 	}
+	p.Marks, p.Lanes = placeMarks(t.Marks, x)
 	for decade := lowestDecade; decade <= s.highestDecade; decade++ {
 		ms := math.Pow10(decade)
 		p.DelayTicks = append(p.DelayTicks, tick{At: s.delayY(ms), Label: delayLabel(ms)})
@@ -150,23 +158,6 @@ func (s scales) panel(run result.Run) panel {
 		p.Hang = &band{X: x(from), Width: round(x(t.End) - x(from)), Waiting: polyline(waiting, x, s.delayY)}
 	}
 	return p
-}
-
-// placeMarks labels as many marks as have room.
-func placeMarks(marks []result.Mark, x func(result.Millis) float64) []tick {
-	var ticks []tick
-	free := 0.0
-	for _, m := range marks {
-		t, width := tick{At: x(m.At)}, float64(charWidth*len(m.Label))
-		switch {
-		case t.At >= free && t.At+width <= panelWidth:
-			t.Label, free = m.Label, t.At+width+charWidth
-		case t.At-width >= free:
-			t.Label, t.Before, free = m.Label, true, panelWidth
-		}
-		ticks = append(ticks, t)
-	}
-	return ticks
 }
 
 func polyline(points []result.Point, x func(result.Millis) float64, y func(float64) float64) string {

@@ -16,6 +16,8 @@ var templates = template.Must(template.New("").Funcs(template.FuncMap{
 	"row":       newRow,
 	"fleetRow":  newFleetRow,
 	"isFleet":   isFleet,
+	"verdict":   verdictOf,
+	"remarks":   remarks,
 	"setting":   setting,
 	"printable": Printable,
 	"number":    result.Number,
@@ -24,10 +26,10 @@ var templates = template.Must(template.New("").Funcs(template.FuncMap{
 
 // geometry is the constants of a panel, for the templates.
 type geometry struct {
-	Width, Height, Left, Right, DelayTop, DelayBottom, CountTop, CountBottom int
+	Width, Left, Right, DelayTop, DelayBottom, CountTop, CountBottom int
 }
 
-var frame = geometry{panelWidth, panelHeight, plotLeft, plotRight, delayTop, delayBottom, countTop, countBottom}
+var frame = geometry{panelWidth, plotLeft, plotRight, delayTop, delayBottom, countTop, countBottom}
 
 // BandHeight is the height of both plots and the gap between them.
 func (g geometry) BandHeight() int { return g.CountBottom - g.DelayTop }
@@ -49,8 +51,9 @@ func Chart(w io.Writer, s result.Session) error {
 	const margin, heading, perRow = 10, 34, 2
 	v := view{Session: s, Panels: panels(s.Runs), Width: perRow*panelWidth + 2*margin}
 	for i := range v.Panels {
-		v.Panels[i].X, v.Panels[i].Y = margin+i%perRow*panelWidth, heading+i/perRow*panelHeight
-		v.Height = v.Panels[i].Y + panelHeight
+		p := &v.Panels[i]
+		p.X, p.Y = margin+i%perRow*panelWidth, heading+i/perRow*p.Height
+		v.Height = p.Y + p.Height
 	}
 	return templates.ExecuteTemplate(w, "chart.tmpl", v)
 }

@@ -94,3 +94,35 @@ func TestAFleetHasItsOwnColumnsAndShowsSilenceAsALowerBound(t *testing.T) {
 	require.Contains(t, strings.ReplaceAll(page.String(), "</td><td>", " "), "FAIL 70.0s 2,000 1 10,003 2 0.25 7.9s &gt;600.0s 84 0</td>")
 	require.Contains(t, page.String(), "Logins so far")
 }
+
+func TestTheChartNamesEveryFaultHoweverClose(t *testing.T) {
+	names := []string{"blackhole other", "partition", "drop", "lag other", "restart"}
+	run := result.Run{Timeline: result.Timeline{End: 60_000}}
+	for i := range 4 * len(names) {
+		run.Timeline.Marks = append(run.Timeline.Marks, result.Mark{At: result.Millis(100 * i), Label: names[i%len(names)]})
+	}
+	for _, render := range []func(io.Writer, result.Session) error{Page, Chart} {
+		var out strings.Builder
+		require.NoError(t, render(&out, result.Session{Runs: []result.Run{run}}))
+		for _, name := range names {
+			require.Contains(t, out.String(), ">"+name+"</text>")
+		}
+		require.Equal(t, len(run.Timeline.Marks), strings.Count(out.String(), "<circle"))
+	}
+	p := panels([]result.Run{run})[0]
+	require.Less(t, p.Lanes[len(names)-1].Y, p.Height, "the last lane is cut off")
+}
+
+func TestAPassWithASilenceIsNotAPlainPass(t *testing.T) {
+	s := result.Session{Runs: []result.Run{
+		{Client: result.Stock, Verdict: result.Pass, Silences: []result.Silence{{Fault: "blackhole", Length: 12_000}}},
+		{Client: result.Watchstream, Verdict: result.Pass},
+	}}
+	var table, page, chart strings.Builder
+	require.NoError(t, errors.Join(Table(&table, s, false), Page(&page, s), Chart(&chart, s)))
+	require.Regexp(t, `stock .* PASS\*\nwatchstream .* PASS\n`, table.String())
+	require.Contains(t, table.String(), "blackhole (12.0s)")
+	require.Contains(t, page.String(), "blackhole (12.0s)")
+	require.Equal(t, 1, strings.Count(page.String(), ">PASS, but silent</td>"))
+	require.Equal(t, 1, strings.Count(chart.String(), ">PASS, but silent</text>"))
+}

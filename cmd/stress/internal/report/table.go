@@ -39,24 +39,21 @@ func Table(w io.Writer, s result.Session, colour bool) error {
 		writeRows = writeFleetRows
 	}
 	writeRows(&b, s.Runs, func(run result.Run) string {
-		hue := color.FgRed
-		if run.Verdict == result.Pass {
-			hue = color.FgGreen
-		}
-		return paint(newRow(run).Verdict, hue, color.Bold)
+		v := verdictOf(run)
+		return paint(v.short, v.hue, color.Bold)
 	})
 	gap := "\n"
 	for _, run := range s.Runs {
 		if run.Reason == "" {
-			if len(run.Notes) > 0 {
-				b.WriteString(gap + Paragraph("", run.Name()+": "+strings.Join(run.Notes, " ")))
+			if len(remarks(run)) > 0 {
+				b.WriteString(gap + Paragraph("", run.Name()+": "+strings.Join(remarks(run), " ")))
 				gap = ""
 			}
 			continue
 		}
 		gap = "\n"
 		b.WriteString("\n" + paint(run.Name(), color.Bold) + "\n")
-		b.WriteString(Paragraph("  ", strings.Join(slices.Concat([]string{run.Reason}, run.Notes), " ")))
+		b.WriteString(Paragraph("  ", strings.Join(slices.Concat([]string{run.Reason}, remarks(run)), " ")))
 		if len(run.Goroutines) > 0 {
 			b.WriteString("  Goroutines that wait in watch code:\n")
 		}
@@ -90,7 +87,7 @@ func setting(s result.Session) string {
 
 // A row is a run's cells, the same in the terminal and on the page.
 type row struct {
-	Open, P50, P99, Max, NewWatch, Clean, Lost, Repeated, Verdict string
+	Open, P50, P99, Max, NewWatch, Clean, Lost, Repeated string
 }
 
 func newRow(run result.Run) row {
@@ -98,7 +95,6 @@ func newRow(run result.Run) row {
 		Open: nothing, P50: nothing, P99: nothing, Clean: nothing,
 		Max: worst(run.Delivery), NewWatch: worst(run.NewWatch),
 		Lost: result.Number(run.Lost), Repeated: result.Number(run.Repeated),
-		Verdict: strings.ToUpper(string(run.Verdict)),
 	}
 	if run.Open != nil {
 		r.Open = run.Open.String()

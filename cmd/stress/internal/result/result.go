@@ -90,6 +90,8 @@ type Run struct {
 	Lost      int `json:"lost"`
 	Repeated  int `json:"repeated"`
 
+	// Silences are the long faults that the client only sat out. They qualify a Pass.
+	Silences []Silence `json:"silences,omitempty"`
 	// Fleet is nil in the other scenarios.
 	Fleet *Fleet `json:"fleet,omitempty"`
 
@@ -100,6 +102,13 @@ type Run struct {
 
 // Name is how a run is called in prose.
 func (r Run) Name() string { return string(r.Client) + ", " + string(r.Transport) }
+
+// A Silence is a fault to whose end the surviving watch delivered nothing.
+type Silence struct {
+	Fault  string `json:"fault"`
+	At     Millis `json:"at_ms"`
+	Length Millis `json:"length_ms"`
+}
 
 // Latency sums up the delays of events that arrived.
 type Latency struct {

@@ -1,6 +1,7 @@
 package scenario
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -118,11 +119,8 @@ func chaos(r *rig) error {
 			label += " other"
 		}
 		r.record.mark(label)
-		in.inflict(nodes[victim])
-		if err := r.holdUntil(label, began, b.until, length); err != nil {
-			return err
-		}
-		if err := in.cure(r.ctx, nodes[victim]); err != nil {
+		hold := func(until time.Duration) error { return r.holdUntil(label, began, until-began, length) }
+		if err := r.suffer(in, nodes[victim], func() error { return r.endure(label, began+b.until, hold) }); err != nil {
 			return err
 		}
 	}
@@ -134,6 +132,36 @@ func chaos(r *rig) error {
 	}
 	r.faulty.Store(false)
 	return r.hold("recovering", aftermath)
+}
+
+// suffer inflicts an injury on n, and cures it after meanwhile.
+func (r *rig) suffer(in injury, n node, meanwhile func() error) error {
+	err := r.inTime("the "+in.name+" did not begin", func(context.Context) error {
+		in.inflict(n)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if err := meanwhile(); err != nil {
+		return err
+	}
+	return r.inTime("the "+in.name+" did not end", func(ctx context.Context) error { return in.cure(ctx, n) })
+}
+
+// inTime gives f a deadline, and does not rely on f to keep it: etcd takes no
+// context while it stops or starts.
+func (r *rig) inTime(complaint string, f func(context.Context) error) error {
+	ctx, cancel := context.WithTimeoutCause(r.ctx, r.timeout, fmt.Errorf("%s within %v", complaint, r.timeout))
+	defer cancel()
+	done := make(chan error, 1)
+	go func() { done <- f(ctx) }()
+	select {
+	case err := <-done:
+		return cmp.Or(context.Cause(ctx), err)
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 // awaitHealth returns once every member answers a linearizable read. Only then is

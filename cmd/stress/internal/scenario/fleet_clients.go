@@ -26,7 +26,7 @@ type fleet struct {
 	clients     []fleetClient
 	connections dialer
 
-	latest    atomic.Pointer[fleetWrite]
+	latest    atomic.Pointer[lastWrite]
 	loginTime time.Duration // what it took all clients to log in and open their watches
 	figures   result.Fleet
 }
@@ -39,17 +39,12 @@ type fleetClient struct {
 	member   atomic.Uint64 // who sent that event
 }
 
-type fleetWrite struct {
-	rev   int64
-	began time.Duration
-}
-
 func newFleet(r *rig) *fleet {
 	f := &fleet{rig: r, newClient: clientv3.New, clients: make([]fleetClient, r.Parameters.Clients)}
 	if r.Client == result.Watchstream {
 		f.newClient = newWatchstreamClient
 	}
-	f.latest.Store(new(fleetWrite))
+	f.latest.Store(new(lastWrite))
 	r.run.Fleet = &f.figures
 	return f
 }
@@ -125,7 +120,7 @@ func (f *fleet) write() error {
 	began := f.rig.record.now()
 	rev, err := f.rig.put(f.key(), stamp(began))
 	if err == nil {
-		f.latest.Store(&fleetWrite{rev, began})
+		f.latest.Store(&lastWrite{rev, began})
 	}
 	return err
 }

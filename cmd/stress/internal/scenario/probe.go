@@ -35,10 +35,21 @@ func (r *rig) putStamp(key string, began time.Duration) error {
 // startProbes opens the surviving watch, and keeps both probes going to the end.
 func (r *rig) startProbes() error {
 	key := r.key("survivor")
-	if err := r.call("A first watch never opened.", func() { r.follow(r.life, key, nil) }); err != nil {
+	seen := func(resp clientv3.WatchResponse) {
+		if rev := lastRevision(resp); rev > 0 {
+			r.survivor.delivered.Store(rev)
+		}
+	}
+	if err := r.call("A first watch never opened.", func() { r.followOn(r.life, r.watcher, key, seen) }); err != nil {
 		return err
 	}
-	r.writers.repeat(probeInterval, func(began time.Duration) error { return r.putStamp(key, began) })
+	r.writers.repeat(probeInterval, func(began time.Duration) error {
+		rev, err := r.put(key, stamp(began))
+		if err == nil {
+			r.survivor.written.Store(rev)
+		}
+		return err
+	})
 	r.probes.repeat(probeInterval, r.probeNewWatch)
 	return nil
 }

@@ -30,6 +30,12 @@ type record struct {
 	marks    []result.Mark
 }
 
+// A lastWrite is the latest acknowledged write to a key.
+type lastWrite struct {
+	rev   int64
+	began time.Duration
+}
+
 // A series is the delays of one kind of probe.
 type series struct {
 	histogram result.Histogram
@@ -90,11 +96,10 @@ func (rec *record) sample(points *[]result.Point, value float64) {
 	now := rec.now()
 	rec.mu.Lock()
 	defer rec.mu.Unlock()
-	kept := *points
-	if n := len(kept); n > 1 && kept[n-1].At.Duration() >= now.Truncate(rec.slice) {
-		kept = kept[:n-1]
+	if n := len(*points); n > 1 && (*points)[n-1].At.Duration() >= now.Truncate(rec.slice) {
+		*points = (*points)[:n-1]
 	}
-	*points = append(kept, result.Point{At: result.InMillis(now), Value: value})
+	*points = append(*points, result.Point{At: result.InMillis(now), Value: value})
 }
 
 // fill copies the measurements into run, which ended with h if that is not nil.

@@ -51,6 +51,7 @@ type rig struct {
 	closeSubject func()
 
 	census      census
+	survivor    survival
 	record      *record
 	probes      *crew
 	writers     *crew

@@ -50,24 +50,34 @@ func (f *flawed) Watch(ctx context.Context, key string, opts ...clientv3.OpOptio
 	return out
 }
 
+// install connects r's client and puts f before it.
+func (f *flawed) install(t *testing.T, r *rig) {
+	t.Helper()
+	require.NoError(t, r.connect(nil))
+	f.Watcher, r.subject, r.watcher = r.subject, f, f
+	t.Cleanup(func() { require.NoError(t, f.Close()) })
+}
+
+// conductOnOneMember runs a load on watchstream, with a hang timeout of a second.
+func conductOnOneMember(t *testing.T, p result.Parameters, load func(*rig) error) result.Run {
+	t.Helper()
+	p.Prefix, p.HangTimeout = "/", result.InMillis(time.Second)
+	r := newRig(t.Context(), Spec{Client: result.Watchstream, Transport: result.InProcess, Parameters: p}, func(result.Progress) {})
+	defer r.dismantle()
+	return r.conduct(Scenario{run: load})
+}
+
 // judge runs the probes on f until the survivor has been written to a number of times.
 func judge(t *testing.T, f *flawed) result.Run {
 	t.Helper()
-	r := newRig(t.Context(), Spec{
-		Client: result.Watchstream, Transport: result.InProcess,
-		Parameters: result.Parameters{Prefix: "/", HangTimeout: result.InMillis(time.Second)},
-	}, func(result.Progress) {})
-	defer r.dismantle()
-	return r.conduct(Scenario{run: func(r *rig) error {
-		require.NoError(t, r.connect(nil))
-		f.Watcher, r.subject, r.watcher = r.subject, f, f
-		t.Cleanup(func() { require.NoError(t, f.Close()) })
+	return conductOnOneMember(t, result.Parameters{}, func(r *rig) error {
+		f.install(t, r)
 		r.record.measure()
 		if err := r.startProbes(); err != nil {
 			return err
 		}
 		return r.await("", func() int { return 100 - int(r.written.Load()) }, neverCame)
-	}})
+	})
 }
 
 // at delivers the survivor's third response as change says, and the others as they are.
