@@ -20,6 +20,8 @@ func TestARestartThatNeverEndsIsAnError(t *testing.T) {
 		return nil
 	}}
 	run := conductOnOneMember(t, result.Parameters{}, func(r *rig) error {
+		require.NoError(t, r.connect(nil))
+		t.Cleanup(func() { require.NoError(t, r.subject.Close()) })
 		r.timeout = 200 * time.Millisecond
 		return r.suffer(restart, node{}, func() error { return nil })
 	})
