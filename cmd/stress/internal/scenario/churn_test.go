@@ -35,8 +35,9 @@ func TestEventsLostAtTheEndOfAReplacedWatchFail(t *testing.T) {
 		replaced, err := r.startChurn()
 		require.NoError(t, err)
 		// The first watches may be replaced before anything is written, so a later one is struck.
+		require.NoError(t, r.await("", func() int { return r.kept - int(replaced.Load()) }, neverOpened))
 		flaw.struck.Store(false)
-		return r.await("", func() int { return churners + 2*r.kept - int(replaced.Load()) }, neverOpened)
+		return r.await("", func() int { return 3*r.kept - int(replaced.Load()) }, neverOpened)
 	})
 	require.Equal(t, result.Fail, run.Verdict, run.Reason)
 	require.Positive(t, run.Lost)
