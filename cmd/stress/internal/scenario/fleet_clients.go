@@ -45,7 +45,7 @@ func newFleet(r *rig) *fleet {
 		f.newClient = newWatchstreamClient
 	}
 	f.latest.Store(new(lastWrite))
-	r.run.Fleet = &f.figures
+	r.run.Fleet, r.undelivered = &f.figures, f.behind
 	return f
 }
 

@@ -63,15 +63,17 @@ func (p *phase) wait(name string, remaining func() int) error {
 	lowest, excused := total, maxDropLogins*f.loginTime
 	var still time.Duration
 	var shown time.Time
+	polled := time.Now()
 	for left := total; left > 0 && still < r.Parameters.HangTimeout.Duration(); left = remaining() {
 		switch {
 		case left < lowest:
 			lowest, still = left, 0
 		case excused > 0 && f.sum(loggingInOf) > 0:
-			excused -= awaitInterval
+			excused -= time.Since(polled)
 		default:
 			still += awaitInterval
 		}
+		polled = time.Now()
 		if p.countLogins(); p.Logins > stormLogins*len(f.clients) {
 			return fault(fmt.Sprintf("The run was given up after %s logins in one phase, more than %d for each client.",
 				result.Number(p.Logins), stormLogins))

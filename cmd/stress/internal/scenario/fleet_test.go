@@ -130,11 +130,14 @@ func TestAFleetThatDoesNotComeBackFails(t *testing.T) {
 				})
 				require.NoError(t, f.open())
 				dropped.Store(true)
-				return f.drop()
+				err := f.drop()
+				require.NoError(t, f.rig.direct.Close(), "as if the server were too busy to answer")
+				return err
 			})
 			require.Equal(t, result.Fail, run.Verdict, run.Reason)
 			require.Contains(t, run.Reason, reason)
 			require.Equal(t, testClients, run.Fleet.Drop.Silent)
+			require.Equal(t, testClients, run.Lost)
 		})
 	}
 }

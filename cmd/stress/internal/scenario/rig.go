@@ -49,6 +49,9 @@ type rig struct {
 	watcher clientv3.Watcher // what the probes watch through: subject, or a gateway to it
 	// closeSubject closes subject, or all of a fleet's clients.
 	closeSubject func()
+	// undelivered, if set, counts what a failed run owes without asking the server,
+	// which may be minutes behind with a fleet's logins.
+	undelivered func() int
 
 	census      census
 	survivor    survival

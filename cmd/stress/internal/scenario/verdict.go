@@ -131,6 +131,10 @@ func (r *rig) syncHistory() error {
 
 // writeOff has the history count as lost what a failed run has not delivered.
 func (r *rig) writeOff() {
+	if r.undelivered != nil {
+		r.run.Lost = r.undelivered()
+		return
+	}
 	began := time.Now()
 	if r.syncHistory() != nil {
 		return
@@ -147,7 +151,7 @@ func (r *rig) tally() string {
 		return ""
 	}
 	report := r.history.Report()
-	r.run.Delivered, r.run.Lost = report.Events, report.Counts[history.Lost]
+	r.run.Delivered, r.run.Lost = report.Events, max(r.run.Lost, report.Counts[history.Lost])
 	// An event from before its watch began is one that the caller has seen already.
 	r.run.Repeated = report.Counts[history.Repeated] + report.Counts[history.Early]
 	if len(report.Violations) == 0 {
