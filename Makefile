@@ -34,6 +34,7 @@ stress:
 	go run ./cmd/stress
 
 soak:
+	FLEET=10000 go test -count 1 -v -run TestFleet ./watchstream/internal/sim
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestChaos' ./watchstream/internal/contract
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/informer
 

@@ -108,6 +108,7 @@ func (h *Health) Answer(c Check, a Answer) {
 			return
 		}
 	} else {
+		m.delay = max(0, min(a.Took, m.roundTrip)-m.fastest)
 		x.answered, x.took, m.roundTrip, m.owed = x.asked, a.Took, a.Took, m.due
 		if m.fastest == 0 || a.Took < m.fastest {
 			m.fastest = a.Took
@@ -149,10 +150,11 @@ func (h *Health) ask() {
 		switch {
 		case m.local.asked == 0 && (h.now >= h.Timeout/4 || h.Reach == AllCalls):
 			h.check(m, Local, nil) // a new connection
-		case m.standing == accused && m.symptom != Silent && h.now >= m.since+h.grace() && m.local.asked < m.since+h.grace():
+		case m.standing == accused && m.symptom == Silent && m.local.asked < m.since,
+			m.standing == accused && m.symptom != Silent && h.now >= m.since+h.grace() && m.local.asked < m.since+h.grace():
 			h.check(m, Local, nil) // its last chance
 		}
-		if m.standing == suspect || (m.standing == shunned && h.holdsUp(m)) {
+		if m.standing == suspect || m.standing == accused || h.holdsUp(m) {
 			h.seekProof(m)
 		}
 	}
@@ -188,12 +190,12 @@ func (h *Health) period() time.Duration {
 	}
 	delay := time.Duration(-1)
 	for _, m := range h.members {
-		if d := max(0, m.roundTrip-m.fastest); m.standing != gone && m.roundTrip > 0 && (delay < 0 || d < delay) {
-			delay = d
+		if m.standing != gone && m.roundTrip > 0 && (delay < 0 || m.delay < delay) {
+			delay = m.delay
 		}
 	}
 	if delay >= h.Timeout/8 {
-		period += min(8*delay, 16*h.Timeout)
+		period += min(8*delay, 4*h.Timeout)
 	}
 	return period
 }
@@ -202,7 +204,7 @@ func (h *Health) period() time.Duration {
 func (h *Health) seekProof(m *member) {
 	for _, r := range h.members {
 		x := r.exchange(m.proof())
-		if r.betterThan(m) && !h.vouches(r, m) && (x.asked == 0 || x.asked < h.inquiry || h.now-x.asked >= h.period()) {
+		if r.betterThan(m) && h.settled(r) && !h.vouches(r, m) && (x.asked == 0 || x.asked < h.inquiry || h.now-x.asked >= h.period()) {
 			h.check(r, m.proof(), nil)
 		}
 	}

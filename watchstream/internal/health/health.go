@@ -116,7 +116,7 @@ type Health struct {
 func New(c Config) *Health {
 	h := &Health{Config: c}
 	h.nextRound = c.Timeout / 4 // so that a short watch costs no check
-	h.search.backoff = backoff.Backoff{First: c.Timeout, Limit: 15 * c.Timeout, Rand: c.Rand}
+	h.search.backoff = backoff.Backoff{First: 2 * c.Timeout, Limit: 15 * c.Timeout, Rand: c.Rand}
 	h.audit.backoff = backoff.Backoff{First: 2 * h.auditPeriod(), Limit: 6 * h.auditPeriod(), Rand: c.Rand}
 	h.audit.next = h.auditPeriod()
 	return h

@@ -73,6 +73,10 @@ type member struct {
 	latest        Answer
 	// roundTrip is that of the latest local check, and fastest the least of them.
 	roundTrip, fastest time.Duration
+	// delay is how much slower than that both of its last two local checks were.
+	delay time.Duration
+	// recovered is when it last lost a symptom, or 0.
+	recovered time.Duration
 	// owed is a revision that the latest answer should have reached, because another member
 	// had shown it a round earlier. due is the same for the next answer.
 	owed, due int64
@@ -175,8 +179,11 @@ func (m *member) hasRevision() bool { return !m.proxy && !m.refusesToken }
 
 func (m *member) revision() int64 { return max(m.latest.Revision, m.head) }
 
-// busy reports whether m answers more slowly than it can: its link is full, or it is short of CPU.
-func (m *member) busy() bool { return m.roundTrip > m.fastest+m.fastest/4+5*time.Millisecond }
+// busy reports whether m answers more slowly than it can: its link is full, or it is short of
+// CPU. One that was busy from the start has never shown what it can do, hence the second test.
+func (h *Health) busy(m *member) bool {
+	return m.roundTrip > m.fastest+m.fastest/4+5*time.Millisecond || m.roundTrip > h.Timeout/4
+}
 
 // limit is how long m may take over a check. It follows the round trip, and doubles when
 // one member after another is shunned, as that suggests a cause that moving does not mend.

@@ -144,7 +144,7 @@ func (h *Health) keepTime(s *Stream, elapsed time.Duration) {
 			s.retries = 0
 		}
 	case m != nil && m.symptom == Silent && h.Reach != Blind: // the member's verdict decides
-	case m != nil && m.busy(), m == nil && h.Reach != Blind && h.find(isPrompt) == nil:
+	case m != nil && h.busy(m), m == nil && h.Reach != Blind && h.find(h.isPrompt) == nil:
 		// gRPC shows nothing of a message before its last byte, so a huge response on a slow
 		// link looks like a stream that is stuck. But it slows the checks on that link too.
 		s.waited += elapsed / 8
@@ -155,7 +155,9 @@ func (h *Health) keepTime(s *Stream, elapsed time.Duration) {
 
 func (h *Health) slowToOpen(s *Stream) bool { return s.Member == "" && s.down > h.Tick() }
 
-func isPrompt(m *member) bool { return m.standing == trusted && m.roundTrip > 0 && !m.busy() }
+func (h *Health) isPrompt(m *member) bool {
+	return m.standing == trusted && m.roundTrip > 0 && !h.busy(m)
+}
 
 // lagsUnseen reports whether s is behind its own past, where no check could tell why.
 func (h *Health) lagsUnseen(s *Stream) bool {

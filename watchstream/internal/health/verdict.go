@@ -37,6 +37,7 @@ func (h *Health) examine(m *member) {
 			h.welcome(m)
 		}
 		h.stand(m, trusted)
+		m.recovered = h.now
 	case was == None:
 		h.stand(m, suspect)
 		m.ailing, h.inquiry = h.now, h.now
@@ -77,9 +78,12 @@ func (m *member) proof() Kind {
 // An answer that took nearly as long as m has been silent shows no such thing.
 func (h *Health) vouches(r, m *member) bool {
 	x := r.exchange(m.proof())
-	patience := h.Timeout + h.now - m.ailing + 3*r.fastest
-	return r.betterThan(m) && x.answeredSince(h.inquiry) && 4*x.took <= patience
+	patience := h.Timeout + h.now - m.ailing
+	return r.betterThan(m) && h.settled(r) && x.answeredSince(h.inquiry) && 4*x.took <= patience
 }
+
+// settled reports false for a member that has only just recovered, as the others may be about to.
+func (h *Health) settled(m *member) bool { return m.recovered == 0 || h.now-m.recovered >= h.Timeout/2 }
 
 // grace is the least time from accusing a member to shunning it. The end of an election,
 // or of a pause of the whole cluster, reaches all members within it.
@@ -91,8 +95,12 @@ func (h *Health) persists(m *member) bool {
 	return h.now >= after && (m.symptom == Silent || m.local.answeredSince(after))
 }
 
-// confirmed reports whether m has kept its symptom through its last chance.
+// confirmed reports whether m has kept its symptom through its last chance. If it is silent,
+// that is twice the time that a better member takes to answer.
 func (h *Health) confirmed(m *member) bool {
 	after := m.since + h.grace()
-	return h.now >= after && (m.symptom == Silent || m.local.answeredSince(after))
+	if m.symptom != Silent {
+		return m.local.answeredSince(after)
+	}
+	return h.find(func(r *member) bool { return h.vouches(r, m) && h.now >= max(after, m.since+2*r.roundTrip) }) != nil
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/result"
 	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
 )
 
 const fleetUser = "fleet"
@@ -42,7 +43,7 @@ type fleetClient struct {
 func newFleet(r *rig) *fleet {
 	f := &fleet{rig: r, newClient: clientv3.New, clients: make([]fleetClient, r.Parameters.Clients)}
 	if r.Client == result.Watchstream {
-		f.newClient = newWatchstreamClient
+		f.newClient = func(cfg clientv3.Config) (*clientv3.Client, error) { return watchstream.NewClient(cfg) }
 	}
 	f.latest.Store(new(lastWrite))
 	r.run.Fleet, r.undelivered = &f.figures, f.behind
