@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/members"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 )
@@ -45,7 +46,7 @@ func newSettings(opts []Option) (settings, error) {
 			return s, err
 		}
 	}
-	return s, nil
+	return s, clientcompat.Supported()
 }
 
 // WithLogger logs to logger in place of the client's. Keys and addresses are logged,

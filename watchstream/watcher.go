@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"reflect"
-	"slices"
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -31,6 +30,7 @@ type Watcher struct {
 	maxSend   int
 	hub       *delivery.Hub
 	pool      *driver.Pool
+	engines   delivery.Engines
 	reporter  *report.Reporter
 	closeOnce sync.Once
 }
@@ -55,12 +55,14 @@ func New(cli *clientv3.Client, opts ...Option) (*Watcher, error) {
 }
 
 func streamOptions(cli *clientv3.Client) []grpc.CallOption {
-	return slices.Concat(clientcompat.CallOptions(cli), clientcompat.CodecOptions())
+	return clientcompat.StreamOf(cli).Options
 }
 
 func watcherFor(cli *clientv3.Client, s settings, reach *members.Client) *Watcher {
 	s.logger = cmp.Or(s.logger, cli.GetLogger())
-	w := newWatcher(s, reach)
+	stream := clientcompat.StreamOf(cli)
+	w := newWatcher(s, reach, false)
+	w.maxSend, w.pool.Engines.MaxEventSize = stream.MaxSend, stream.MaxReceive
 	w.pool.Engines.HasPassword = cli.Username != "" && cli.Password != ""
 	return w
 }
@@ -78,19 +80,18 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 	}
 	w := newWatcher(s, members.ForWatchClient(wc, []grpc.CallOption{
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32), // as etcd's client has them
-	}, s.timing))
+	}, s.timing), !s.share) // a server in this process gives all watches the same bytes
 	w.broken = err
-	w.hub.CloneBytes = !s.share // a server in this process gives all watches the same bytes
 	return w
 }
 
-func newWatcher(s settings, reach *members.Client) *Watcher {
-	mu, reporter := new(sync.Mutex), report.New(s.logger, s.onStateChange)
-	pool := driver.NewPool(mu, driver.Config{
-		Engines: engine.Config{Share: s.share}, Members: reach, Reporter: reporter,
+func newWatcher(s settings, reach *members.Client, cloneBytes bool) *Watcher {
+	reporter := report.New(s.logger, s.onStateChange)
+	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget, CloneBytes: cloneBytes})
+	pool := driver.NewPool(hub, driver.Config{
+		Engines: engine.Config{Share: s.share, Slice: delivery.Slice, Rest: hub.Rest}, Members: reach, Reporter: reporter,
 	})
-	hub := delivery.NewHub(mu, delivery.Config{Engine: pool.Engine, Reporter: reporter, Budget: s.backlogBudget})
-	return &Watcher{maxSend: reach.MaxSendSize(), hub: hub, pool: pool, reporter: reporter}
+	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, engines: pool.Engine, reporter: reporter}
 }
 
 var stockWatcher = reflect.TypeOf(clientv3.NewWatchFromWatchClient(nil, nil))
@@ -120,7 +121,7 @@ func (w *Watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 	if err != nil {
 		return delivery.Ended(err)
 	}
-	return w.hub.Watch(ctx, driver.GroupKey(ctx), req)
+	return w.hub.Watch(ctx, w.engines, driver.GroupKey(ctx), req)
 }
 
 func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watch, error) {
@@ -129,7 +130,7 @@ func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watc
 	}
 	req, err := clientcompat.ParseWatch(key, opts)
 	// gRPC would end the whole stream over it.
-	if size := len(key) + len(req.Spec.End) + wire.CreateOverhead; err == nil && size > w.maxSend {
+	if size := len(req.Spec.Key) + len(req.Spec.End) + wire.CreateOverhead; err == nil && size > w.maxSend {
 		err = tooLarge(size, w.maxSend)
 	}
 	return req, err

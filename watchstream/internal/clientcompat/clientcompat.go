@@ -5,16 +5,15 @@ package clientcompat
 import (
 	"context"
 	"errors"
-	"fmt"
+	"math"
 	"reflect"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // NewHeader gives r a zero header of its own and returns it. The field is a value
@@ -47,9 +46,36 @@ func Failure(err error) clientv3.WatchResponse {
 	return (&refuser{err: err}).watchThrough(nil)
 }
 
-// CallOptions returns the options, message limits among them, that c gives to its
+// Stream is how watch streams are to be opened on a client.
+type Stream struct {
+	Options []grpc.CallOption
+	// MaxSend is the client's limit on a message, and MaxReceive the same or 0 for none.
+	MaxSend, MaxReceive int
+}
+
+// StreamOf returns how c opens its own watch streams, but without the limit on responses.
+// etcd puts up to 1,000 revisions in one, and gRPC ends the whole stream if that is too much,
+// so the engine applies the limit to each event instead.
+func StreamOf(c *clientv3.Client) Stream {
+	s := Stream{Options: slices.Concat(callOptions(c), codecOptions()), MaxSend: math.MaxInt32}
+	for _, opt := range s.Options {
+		switch limit := opt.(type) {
+		case grpc.MaxSendMsgSizeCallOption:
+			s.MaxSend = limit.MaxSendMsgSize
+		case grpc.MaxRecvMsgSizeCallOption:
+			s.MaxReceive = limit.MaxRecvMsgSize
+		}
+	}
+	if s.MaxReceive >= math.MaxInt32 {
+		s.MaxReceive = 0
+	}
+	s.Options = append(s.Options, grpc.MaxCallRecvMsgSize(math.MaxInt32))
+	return s
+}
+
+// callOptions returns the options, message limits among them, that c gives to its
 // own watch streams.
-func CallOptions(c *clientv3.Client) []grpc.CallOption {
+func callOptions(c *clientv3.Client) []grpc.CallOption {
 	r := &refuser{err: errors.ErrUnsupported}
 	r.watchThrough(c)
 	return r.opts
@@ -70,78 +96,4 @@ func (r *refuser) watchThrough(c *clientv3.Client) clientv3.WatchResponse {
 	stock := clientv3.NewWatchFromWatchClient(r, c)
 	defer stock.Close() //nolint:errcheck // it reports r.err again
 	return <-stock.Watch(context.Background(), "")
-}
-
-// Watch is what the options of one Watch call ask for.
-type Watch struct {
-	Spec          wire.Spec
-	Revision      int64
-	CreatedNotify bool
-}
-
-// 3.6 has no getters for these fields of clientv3.Op.
-var (
-	prevKV         = opField("prevKV")
-	fragment       = opField("fragment")
-	progressNotify = opField("progressNotify")
-	createdNotify  = opField("createdNotify")
-	filterPut      = opField("filterPut")
-	filterDelete   = opField("filterDelete")
-
-	notForWatch = []struct {
-		field  int
-		option string
-	}{
-		{opField("leaseID"), "WithLease"},
-		{opField("limit"), "WithLimit"},
-		{opField("sort"), "WithSort"},
-		{opField("serializable"), "WithSerializable"},
-		{opField("countOnly"), "WithCountOnly"},
-		{opField("minModRev"), "WithMinModRev"},
-		{opField("maxModRev"), "WithMaxModRev"},
-		{opField("minCreateRev"), "WithMinCreateRev"},
-		{opField("maxCreateRev"), "WithMaxCreateRev"},
-	}
-)
-
-func opField(name string) int {
-	f, ok := reflect.TypeFor[clientv3.Op]().FieldByName(name)
-	if !ok {
-		panic("watchstream: unsupported version of etcd's client: Op has no field " + name)
-	}
-	return f.Index[0]
-}
-
-// ParseWatch applies opts. It returns an error where the stock Watcher panics.
-func ParseWatch(key string, opts []clientv3.OpOption) (Watch, error) {
-	if len(opts) == 0 {
-		return Watch{Spec: wire.Spec{Key: key}}, nil
-	}
-	op := new(clientv3.Op)
-	op.WithKeyBytes([]byte(key))
-	for _, opt := range opts {
-		if opt == nil {
-			return Watch{}, errors.New("watchstream: an option given to Watch is nil")
-		}
-		opt(op)
-	}
-	v := reflect.ValueOf(op).Elem()
-	for _, bad := range notForWatch {
-		if !v.Field(bad.field).IsZero() {
-			return Watch{}, fmt.Errorf("watchstream: clientv3.%s does not apply to a watch: leave it out", bad.option)
-		}
-	}
-	return Watch{
-		Spec: wire.Spec{
-			Key:            key,
-			End:            string(op.RangeBytes()),
-			PrevKV:         v.Field(prevKV).Bool(),
-			Fragment:       v.Field(fragment).Bool(),
-			ProgressNotify: v.Field(progressNotify).Bool(),
-			FilterPut:      v.Field(filterPut).Bool(),
-			FilterDelete:   v.Field(filterDelete).Bool(),
-		},
-		Revision:      op.Rev(),
-		CreatedNotify: v.Field(createdNotify).Bool(),
-	}, nil
 }

@@ -14,10 +14,10 @@ type selfCoding interface {
 	Unmarshal([]byte) error
 }
 
-// CodecOptions returns the call options that encode etcd's messages fastest. gRPC
+// codecOptions returns the call options that encode etcd's messages fastest. gRPC
 // reaches those of 3.6 through a reflective wrapper, which encodes each of them twice
 // and costs more than the encoding does. Those of 3.7 need no help.
-func CodecOptions() []grpc.CallOption {
+func codecOptions() []grpc.CallOption {
 	if _, ok := any(&pb.WatchRequest{}).(selfCoding); !ok {
 		return nil
 	}

@@ -63,3 +63,35 @@ func TestATableKeepsItsEntriesAsItShrinks(t *testing.T) {
 	require.ElementsMatch(t, []int{0, -1, -2}, table.Values())
 	require.LessOrEqual(t, table.peak, smallTable)
 }
+
+type walked struct {
+	Links[walked]
+	listed, seen bool
+}
+
+func TestAWalkYieldsOnceWhatWasThereAtItsStartAndStillIs(t *testing.T) {
+	for seed := range uint64(2000) {
+		rng := rand.New(rand.NewPCG(seed, 0))
+		var list WalkList[walked, *walked]
+		nodes := make([]walked, 1+rng.IntN(6))
+		for i := range nodes {
+			nodes[i].listed = true
+			list.Push(&nodes[i])
+		}
+		for n := range list.All() {
+			require.True(t, n.listed && !n.seen, "seed %d", seed)
+			n.seen = true
+			for range rng.IntN(3) {
+				if victim := &nodes[rng.IntN(len(nodes))]; victim.listed {
+					victim.listed = false
+					list.Remove(victim)
+				} else {
+					list.Push(new(walked))
+				}
+			}
+		}
+		for _, n := range nodes {
+			require.True(t, n.seen || !n.listed, "seed %d", seed)
+		}
+	}
+}

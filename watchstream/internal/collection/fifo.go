@@ -1,7 +1,5 @@
 package collection
 
-import "iter"
-
 const (
 	minRing = 4
 	// A ring no larger than this is not worth shrinking.
@@ -29,16 +27,14 @@ func (q *FIFO[T]) Push(v T) {
 // Front returns the oldest item. The queue must not be empty.
 func (q *FIFO[T]) Front() T { return q.ring[q.head] }
 
+// First returns the place of the oldest item. The queue must not be empty.
+func (q *FIFO[T]) First() *T { return &q.ring[q.head] }
+
+// At returns the item that has i before it.
+func (q *FIFO[T]) At(i int) T { return q.ring[(q.head+i)&(len(q.ring)-1)] }
+
 // Back returns the place of the newest item. The queue must not be empty.
 func (q *FIFO[T]) Back() *T { return &q.ring[(q.head+q.n-1)&(len(q.ring)-1)] }
-
-// All yields the place of each item, oldest first. The queue must not change meanwhile.
-func (q *FIFO[T]) All() iter.Seq[*T] {
-	return func(yield func(*T) bool) {
-		for i := 0; i < q.n && yield(&q.ring[(q.head+i)&(len(q.ring)-1)]); i++ { //nolint:revive // yielding is all there is to do
-		}
-	}
-}
 
 // Pop removes and returns the oldest item. The queue must not be empty.
 func (q *FIFO[T]) Pop() T {

@@ -12,6 +12,9 @@ type Links[T any] struct {
 
 func (l *Links[T]) links() *Links[T] { return l }
 
+// Linked reports whether the element is on a list.
+func (l *Links[T]) Linked() bool { return l.next != nil }
+
 // Node is a pointer to a struct that embeds [Links].
 type Node[T any] interface {
 	*T

@@ -24,12 +24,14 @@ func TestAStaleTokenFailsNoNewWatchAndDisturbsNoOldOne(t *testing.T) {
 		tokens embedtest.Option
 		opts   []watchstream.Option
 		spoil  func(*testing.T, *embedtest.Cluster)
-		// The Watcher's checks use the token, which may keep a simple one alive.
-		mayStayAlive bool
 	}{
-		"simple":            {tokens: embedtest.WithSimpleTokens(2 * time.Second), spoil: expire, mayStayAlive: true},
-		"simple, no checks": {tokens: embedtest.WithSimpleTokens(2 * time.Second), spoil: expire, opts: []watchstream.Option{watchstream.WithStallTimeout(0)}},
-		"expired JWT":       {tokens: embedtest.WithJWT(2 * time.Second), spoil: expire},
+		// A simple token lives while it is used, so it expires only if the checks are off.
+		"revoked simple token": {tokens: embedtest.WithSimpleTokens(time.Hour), spoil: func(t *testing.T, c *embedtest.Cluster) {
+			_, err := c.Client().UserChangePassword(bounded(t), embedtest.RootUser, embedtest.RootPassword)
+			require.NoError(t, err)
+		}},
+		"expired simple token": {tokens: embedtest.WithSimpleTokens(2 * time.Second), spoil: expire, opts: []watchstream.Option{watchstream.WithStallTimeout(0)}},
+		"expired JWT":          {tokens: embedtest.WithJWT(2 * time.Second), spoil: expire},
 		"outdated JWT": {tokens: embedtest.WithJWT(time.Hour), spoil: func(t *testing.T, c *embedtest.Cluster) {
 			require.NoError(t, c.AddUser(bounded(t), "another", "password", "/another/"))
 		}},
@@ -55,9 +57,7 @@ func TestAStaleTokenFailsNoNewWatchAndDisturbsNoOldOne(t *testing.T) {
 				require.True(t, resp.IsProgressNotify())
 			}
 			requireNoAlarm(t, w)
-			if !tc.mayStayAlive {
-				require.Equal(t, 2, w.Stats().Streams)
-			}
+			require.Equal(t, 2, w.Stats().Streams, "which shows that the token was refused")
 			cancelOld()
 			eventually(t, "the old stream to end", func() bool { return w.Stats().Streams == 1 })
 		})
@@ -104,7 +104,9 @@ func TestAWrongPasswordIsReportedAtOnceAndNeverLogged(t *testing.T) {
 	require.NoError(t, c.AddUser(bounded(t), "user", "secret", "/mine/"))
 	var tr traffic
 	core, logs := observer.New(zap.DebugLevel)
-	_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("user", "secret"), tr.option}, watchstream.WithLogger(zap.New(core)))
+	_, w := connect(t, c, []embedtest.ClientOption{
+		embedtest.AsUser("user", "secret"), tr.option, func(cfg *clientv3.Config) { cfg.Logger = zap.New(core) },
+	})
 	old := w.Watch(t.Context(), "/mine/k")
 	_, err := c.Client().UserChangePassword(bounded(t), "user", "changed")
 	require.NoError(t, err)
@@ -113,7 +115,10 @@ func TestAWrongPasswordIsReportedAtOnceAndNeverLogged(t *testing.T) {
 	requireSame(t, rpctypes.ErrAuthFailed, ending(t, w.Watch(t.Context(), "/mine/k")))
 	require.LessOrEqual(t, tr.calls.Load()-before, int64(3), "one login, and perhaps a periodic check with its own")
 	expect(t, old, put(t, c.Client(), "/mine/k", "secret"))
-	require.NotContains(t, fmt.Sprint(logs.All()), "secret")
+	eventually(t, "the failure to be logged", func() bool { return logs.FilterMessage("watch stream failed").Len() == 1 })
+	for _, line := range logs.All() {
+		require.NotContains(t, fmt.Sprint(line.Message, line.ContextMap()), "secret")
+	}
 }
 
 func TestAFixedTokenThatExpiresIsNoStall(t *testing.T) {

@@ -5,13 +5,13 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
@@ -30,6 +30,21 @@ func fill(t *testing.T, kv clientv3.KV, key string, n, size int) (revisions []in
 		revisions = append(revisions, put(t, kv, key, value))
 	}
 	return revisions
+}
+
+// flood is fill from many goroutines, for when the revisions do not matter.
+func flood(t *testing.T, kv clientv3.KV, key string, n, size int) {
+	t.Helper()
+	value, ctx := strings.Repeat("v", size), bounded(t)
+	var writers errgroup.Group
+	writers.SetLimit(64)
+	for range n {
+		writers.Go(func() error {
+			_, err := kv.Put(ctx, key, value)
+			return err
+		})
+	}
+	require.NoError(t, writers.Wait())
 }
 
 func awaitPaused(t *testing.T, w *watchstream.Watcher) {
@@ -97,7 +112,7 @@ func TestAPausedWatchWhoseHistoryIsGoneGetsItsBacklogAndThenTheError(t *testing.
 	twin := w.Watch(t.Context(), "/k")
 	compact(t, c)
 
-	expect(t, slow, revisions[:5]...) // one in the channel, and four that fill the budget
+	expect(t, slow, revisions[:4]...) // they fill the budget, with the one in the channel
 	requireSame(t, rpctypes.ErrCompacted, ending(t, slow))
 	expect(t, twin, put(t, c.Client(), "/k", ""))
 }
@@ -115,15 +130,38 @@ func TestTwinsCountTheirSharedBytesOnce(t *testing.T) {
 	require.Zero(t, w.Stats().Pauses)
 }
 
-func TestALiftedBudgetPausesNothing(t *testing.T) {
+// Each event weighs a mebibyte, and all are the same one.
+func TestALiftedBudgetPausesNothingWhereTheDefaultDoes(t *testing.T) {
+	const events = 300
+	value := make([]byte, mib)
+	for pauses, opts := range [][]watchstream.Option{{watchstream.WithBacklogBudget(0)}, nil} {
+		synctest.Test(t, func(t *testing.T) {
+			w := scripted(t, func(s *scene) error {
+				id := s.accept().GetWatchId()
+				for rev := range int64(events) {
+					r := event(id, rev+2)
+					r.Events[0].Kv.Value = value
+					s.send(r)
+				}
+				return s.idle()
+			}, opts...)
+			w.Watch(t.Context(), "/k")
+			synctest.Wait()
+			require.EqualValues(t, pauses, w.Stats().Pauses)
+			require.Equal(t, pauses == 0, w.Stats().BacklogBytes >= events*mib)
+		})
+	}
+}
+
+func TestAResponseThatWaitsInItsChannelCounts(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
-	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(0))
+	_, w := connect(t, c, nil)
 	ch := w.Watch(t.Context(), "/k")
-	revisions := fill(t, c.Client(), "/k", 10, 100*kib)
-	eventually(t, "the backlog", func() bool { return w.Stats().BacklogBytes > 900*kib })
-	compact(t, c)
+	revisions := fill(t, c.Client(), "/k", 1, mib)
+	eventually(t, "it to be counted", func() bool { return w.Stats().BacklogBytes > mib })
 	expect(t, ch, revisions...)
+	require.Zero(t, w.Stats().BacklogBytes)
 }
 
 func TestAWatchWithFragmentsKeepsToTheBudgetToo(t *testing.T) {
@@ -138,18 +176,18 @@ func TestAWatchWithFragmentsKeepsToTheBudgetToo(t *testing.T) {
 	}
 }
 
-func TestACatchUpTooLargeToReceiveEndsOnlyThePausedWatch(t *testing.T) {
+func TestAPausedWatchCatchesUpWhateverTheLimitOnMessages(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
-	_, w := connect(t, c, []embedtest.ClientOption{func(cfg *clientv3.Config) {
-		cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = mib, mib // less than one of the server's fragments
-	}}, watchstream.WithBacklogBudget(mib))
-	slow, other := w.Watch(t.Context(), "/k"), w.Watch(t.Context(), "/other")
+	_, w := connect(t, c, limited(mib), watchstream.WithBacklogBudget(mib)) // less than one of the server's fragments
+	slow := w.Watch(t.Context(), "/k")
 	revisions := fill(t, c.Client(), "/k", 20, 256*kib)
 	awaitPaused(t, w)
-	expect(t, slow, revisions[:5]...)
-	require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, slow)))
-	expect(t, other, put(t, c.Client(), "/other", ""))
+	expect(t, slow, revisions...)
+}
+
+func limited(bytes int) []embedtest.ClientOption {
+	return []embedtest.ClientOption{func(cfg *clientv3.Config) { cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = bytes, bytes }}
 }
 
 func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {

@@ -131,7 +131,7 @@ func TestAnEventResponseHasTheRevisionOfItsLastEvent(t *testing.T) {
 	eachTarget(t, onlyOurs, nil, func(x *target) {
 		first := x.put("/k/first", "")
 		const n = 1100 // etcd catches up 1,000 revisions at a time
-		inParallel(n, func(i int) { x.put(fmt.Sprint("/k/", i), "") })
+		flood(x.T, x.store, "/k/n", n, 0)
 		x.put("/other", "")
 		ch := x.watch("/k/", clientv3.WithPrefix(), clientv3.WithRev(first))
 		for seen := 0; seen <= n; {

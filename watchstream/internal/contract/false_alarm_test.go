@@ -3,7 +3,6 @@ package contract
 import (
 	"context"
 	"fmt"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -108,7 +107,7 @@ func TestASlowLinkIsNoStall(t *testing.T) {
 			link := newLink(t, c.Member(0).Endpoint())
 			_, w := connect(t, c, via(link.Endpoint()))
 			start := put(t, c.Client(), "/other", "")
-			inParallel(load.writes, func(int) { put(t, c.Client(), "/k", strings.Repeat("v", load.size)) })
+			flood(t, c.Client(), "/k", load.writes, load.size)
 
 			link.SetRate(80 << 10) // which makes either take longer than quietSpell
 			events(t, w.Watch(t.Context(), "/k", clientv3.WithRev(start)), load.writes)

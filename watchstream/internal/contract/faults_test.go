@@ -124,10 +124,14 @@ func TestADeadLinkIsLeftForAnother(t *testing.T) {
 
 		// The balancer still has the dead link in rotation, and gives it to new streams.
 		healed = within(t, healingTime)
-		inParallel(4, func(i int) {
-			fresh := cli.Watch(withTenant(t.Context(), i), fmt.Sprint("/fresh/", i))
-			expect(t, fresh, put(t, c.Client(), fmt.Sprint("/fresh/", i), ""))
-		})
+		var fresh []<-chan clientv3.WatchChan
+		for i := range 4 {
+			fresh = append(fresh, opening(withTenant(t.Context(), i), cli, fmt.Sprint("/fresh/", i)))
+		}
+		for i, opened := range fresh {
+			ch, _ := await(t, opened)
+			expect(t, ch, put(t, c.Client(), fmt.Sprint("/fresh/", i), ""))
+		}
 		healed()
 	})
 }

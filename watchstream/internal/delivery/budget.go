@@ -1,97 +1,101 @@
 package delivery
 
-import "sync/atomic"
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+)
 
 // Past the limit, backlogs share a further limit/headroom bytes equally. Without
 // that, one stuck watch would get every healthy one paused at its first burst.
 const headroom = 8
 
-// Budget accounts for the bytes in all backlogs of one Watcher, and decides which of
+// budget accounts for the bytes in all backlogs of one Watcher, and decides which of
 // them may grow. It is safe for concurrent use.
-type Budget struct {
-	limit      int64
+type budget struct {
+	limit      int64 // 0 for none
 	used, peak atomic.Int64
 	backlogs   atomic.Int64
+
+	// Nothing says when a channel is read. So the mailboxes whose channel holds a response
+	// are listed, and looked at again in turn.
+	mu     sync.Mutex
+	unread collection.FIFO[*backlog]
 }
 
-// NewBudget returns a budget of limit bytes. Zero means no limit.
-func NewBudget(limit int64) *Budget { return &Budget{limit: limit} }
-
-// Used returns the bytes that are held now.
-func (b *Budget) Used() int64 { return b.used.Load() }
-
-// Peak returns the most bytes that were ever held.
-func (b *Budget) Peak() int64 { return b.peak.Load() }
-
-func (b *Budget) add(n int64) {
+func (b *budget) add(n int64) {
 	used := b.used.Add(n)
 	for peak := b.peak.Load(); used > peak && !b.peak.CompareAndSwap(peak, used); {
 		peak = b.peak.Load()
 	}
 }
 
-// Payload is the keys and values of one response from the server. Twins share
-// them, so the budget counts them once for as long as any backlog holds them.
-type Payload struct {
-	bytes   int64
-	holders atomic.Int64
+func (b *budget) spent() bool { return b.limit > 0 && b.used.Load() >= b.limit }
+
+// affords reports whether there is plenty of room for n more bytes.
+func (b *budget) affords(n int64) bool { return b.limit == 0 || b.used.Load()+n <= b.limit/2 }
+
+func (b *budget) list(l *backlog) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.unread.Push(l)
 }
 
-// NewPayload returns a payload that no backlog holds yet.
-func NewPayload(bytes int64) *Payload { return &Payload{bytes: bytes} }
-
-// Cost is what one queued response weighs.
-type Cost struct {
-	// Own is the size of the structs that belong to this response alone.
-	Own int64
-	// Payload is nil for a response without events.
-	Payload *Payload
+func (b *budget) listed() int {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.unread.Len()
 }
 
-// Account is one backlog's part of a budget. It is not safe for concurrent use.
-type Account struct {
-	budget *Budget
-	bytes  int64 // counts shared payloads in full
+func (b *budget) nextListed() *backlog {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.unread.Len() == 0 {
+		return nil
+	}
+	return b.unread.Pop()
 }
 
-// Open returns the account for a new backlog.
-func (b *Budget) Open() Account {
-	b.backlogs.Add(1)
-	return Account{budget: b}
+// recount looks at up to n channels, and gives back what has been read. No backlog may be locked.
+func (b *budget) recount(n int) {
+	for range min(n, b.listed()) {
+		if l := b.nextListed(); l != nil && l.stillUnread() {
+			b.list(l)
+		}
+	}
 }
 
-// Close ends the account, after every charge has been refunded.
-func (a *Account) Close() { a.budget.backlogs.Add(-1) }
+// account is one backlog's part of a budget. It is not safe for concurrent use.
+type account struct {
+	budget *budget
+	bytes  int64 // counts shared batches in full
+}
 
-// MayGrow reports whether the backlog may take another response. An empty one
-// always may, so a revision of any size gets through.
-func (a *Account) MayGrow() bool {
+// mayGrow reports whether the backlog may take another response.
+func (a *account) mayGrow() bool {
 	b := a.budget
-	return b.limit == 0 || b.used.Load() < b.limit || a.bytes <= b.limit/headroom/b.backlogs.Load()
+	return !b.spent() || a.bytes <= b.limit/headroom/max(1, b.backlogs.Load())
 }
 
-// Charge counts a response that enters the backlog.
-func (a *Account) Charge(c Cost) {
-	added := c.Own
-	a.bytes += c.Own
-	if p := c.Payload; p != nil {
-		a.bytes += p.bytes
-		if p.holders.Add(1) == 1 {
-			added += p.bytes
-		}
-	}
-	a.budget.add(added)
+// own counts n bytes that the backlog alone holds, or gives them back if n is negative.
+func (a *account) own(n int64) {
+	a.bytes += n
+	a.budget.add(n)
 }
 
-// Refund undoes [Account.Charge].
-func (a *Account) Refund(c Cost) {
-	freed := c.Own
-	a.bytes -= c.Own
-	if p := c.Payload; p != nil {
-		a.bytes -= p.bytes
-		if p.holders.Add(-1) == 0 {
-			freed += p.bytes
-		}
+// hold counts b. Twins share it, so the budget counts it once for as long as any holds it.
+func (a *account) hold(b *batch.Batch) {
+	a.bytes += b.Size()
+	if b.Holders.Add(1) == 1 {
+		a.budget.add(b.Size())
 	}
-	a.budget.add(-freed)
+}
+
+func (a *account) release(b *batch.Batch) {
+	a.bytes -= b.Size()
+	if b.Holders.Add(-1) == 0 {
+		a.budget.add(-b.Size())
+	}
 }

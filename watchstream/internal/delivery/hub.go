@@ -4,6 +4,8 @@ package delivery
 
 import (
 	"context"
+	"math"
+	"runtime"
 	"sync"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -16,8 +18,6 @@ import (
 
 // Config is what a [Hub] works with.
 type Config struct {
-	// Engine returns the engine for a caller's context. It is called under the mutex.
-	Engine   func(ctx context.Context, group string) *engine.Engine
 	Reporter *report.Reporter
 	// Budget is the limit for all backlogs together, or 0 for none.
 	Budget int64
@@ -25,62 +25,70 @@ type Config struct {
 	CloneBytes bool
 }
 
-// Hub holds the watches of one Watcher.
-type Hub struct {
-	Config
-	budget     *Budget
-	reaper     reaper
-	goroutines sync.WaitGroup
+// Engines returns the engine for a caller's context and group. It is called under the mutex.
+type Engines func(ctx context.Context, group string) *engine.Engine
 
-	// mu guards what follows, all engines, and the owner's side of all mailboxes.
+// Hub holds the watches of one Watcher, and is the mutex of its engines.
+type Hub struct {
+	post
+	reporter *report.Reporter
+	reaper   reaper
+
+	// mu guards what follows, all engines, and all watches but for their mailboxes.
 	// Nothing blocks under it.
-	mu      *sync.Mutex
+	mu      sync.Mutex
+	lighter sync.Cond // signals that lanes.weight has fallen
+	lanes   lanes
 	closed  bool
 	scopes  collection.Table[<-chan struct{}, *scope]
 	failure failure
-	// payload is that of the last batch that was queued, for its twins to share.
-	batch   uint64
-	payload *Payload
 }
 
-// NewHub returns a hub for engines that are guarded by mu.
-func NewHub(mu *sync.Mutex, config Config) *Hub {
-	return &Hub{Config: config, mu: mu, budget: NewBudget(config.Budget)}
+// NewHub returns a hub without watches.
+func NewHub(config Config) *Hub {
+	h := &Hub{reporter: config.Reporter}
+	h.budget.limit, h.cloneBytes = config.Budget, config.CloneBytes
+	h.lighter.L, h.lanes.bulk = &h.mu, make([]lane, runtime.GOMAXPROCS(0))
+	return h
 }
 
 // Watch returns once the server has the watch, the watch has failed or ctx has ended.
-func (h *Hub) Watch(ctx context.Context, group string, req clientcompat.Watch) clientv3.WatchChan {
-	wt := &watch{hub: h, createdNotify: req.CreatedNotify}
-	ch := wt.mailbox.Open()
-	wt.opening.Add(1)
-	if sc, isNew := h.subscribe(ctx, group, wt, req); isNew {
+func (h *Hub) Watch(ctx context.Context, engines Engines, group string, req clientcompat.Watch) clientv3.WatchChan {
+	c := &call{createdNotify: req.CreatedNotify}
+	c.opened.Add(1)
+	wt := &watch{call: c}
+	ch := wt.mailbox.open()
+	if sc, isNew := h.subscribe(ctx, engines, group, wt, req); isNew {
 		sc.arm(ctx)
 	}
-	wt.opening.Wait()
+	c.opened.Wait()
 	return ch
 }
 
-func (h *Hub) subscribe(ctx context.Context, group string, wt *watch, req clientcompat.Watch) (sc *scope, isNew bool) {
+func (h *Hub) subscribe(ctx context.Context, engines Engines, group string, wt *watch, req clientcompat.Watch) (sc *scope, isNew bool) {
 	done := ctx.Done()
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.Lock()
+	defer h.Unlock()
 	if h.closed {
 		wt.close()
 		return nil, false
 	}
 	isNew = h.enter(done, wt)
-	wt.engine = h.Engine(ctx, group)
+	wt.engine = engines(ctx, group)
 	wt.engine.Subscribe(&wt.subscriber, wt, req.Spec, req.Revision)
 	return wt.scope, isNew
 }
 
 // Backlog returns the bytes that wait for their consumers, now and at their peak.
-func (h *Hub) Backlog() (now, peak int64) { return h.budget.Used(), h.budget.Peak() }
+func (h *Hub) Backlog() (now, peak int64) {
+	h.budget.recount(math.MaxInt)
+	return h.budget.used.Load(), h.budget.peak.Load()
+}
 
 // Closed reports whether Close has been called.
 func (h *Hub) Closed() bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.Lock()
+	defer h.Unlock()
 	return h.closed
 }
 
@@ -88,12 +96,13 @@ func (h *Hub) Closed() bool {
 func (h *Hub) Close() {
 	h.cancelScopes(h.refuseWatches())
 	h.goroutines.Wait()
+	h.budget.recount(math.MaxInt)
 }
 
 // refuseWatches marks the hub closed and returns the scopes that it has.
 func (h *Hub) refuseWatches() []*scope {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.Lock()
+	defer h.Unlock()
 	h.closed = true
 	return h.scopes.Values()
 }

@@ -1,203 +1,191 @@
 package delivery
 
 import (
+	"reflect"
 	"sync"
 	"sync/atomic"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
-// Owner is the watch that a mailbox belongs to.
-type Owner interface {
-	// Budget returns the budget that the backlog counts against.
-	Budget() *Budget
-	// Go runs the pump on a goroutine.
-	Go(pump func())
-	// Drained is called by the pump when a backlog that refused a response is empty.
-	Drained()
-	// Finished is called by the pump after it has closed the channel.
-	Finished()
+// owner is the watch that a mailbox belongs to.
+type owner interface {
+	// post returns what all mailboxes of the Watcher share.
+	post() *post
+	// drained is called by the pump when a backlog that refused a response is empty.
+	drained()
+	// finished is called by the pump after it has closed the channel.
+	finished()
 }
 
-// Mailbox is one watch's channel and the backlog behind it. No other code sends on that
-// channel or closes it. A response goes straight to the channel while there is no backlog.
-// A goroutine, the pump, runs only while there is one.
+// post is what the mailboxes of one Watcher share.
+type post struct {
+	budget budget
+	// cloneBytes is set if keys and values are to be a watch's own and may not be.
+	cloneBytes bool
+	goroutines sync.WaitGroup
+}
+
+// mailbox is one watch's channel and the backlog behind it. No other code sends on that
+// channel or closes it. A response goes straight to the channel while that has room. A
+// goroutine, the pump, runs only while others wait behind it.
 //
-// It never blocks its owner, who must not call its methods concurrently, and
-// who may call only Close after End and nothing after Close.
-type Mailbox struct {
+// It never blocks its owner, who must not call put, end and close concurrently, and who may
+// call only close after end and nothing after close.
+type mailbox struct {
 	ch chan clientv3.WatchResponse
-	// backlog is set by the owner and cleared by the pump. A pump that closes the
-	// channel leaves it set, which is how Close knows not to do so again.
+	// backlog is nil while the consumer has had everything, as far as is known.
 	backlog atomic.Pointer[backlog]
 }
 
-type item struct {
-	response clientv3.WatchResponse
-	cost     Cost
+type backlogState uint8
+
+const (
+	unread  backlogState = iota // only the channel holds a response
+	pumping                     // the pump has the channel
+	closed                      // the channel is closed, or the pump is about to close it
+	retired                     // it was all read, and is no longer the mailbox's
+)
+
+// run is the batches from first to last, which are linked, without the events before from.
+type run struct {
+	first, last *batch.Batch
+	from        int
+}
+
+// A queue is on average half empty, hence twice the size.
+var runSize = 2 * int64(reflect.TypeFor[run]().Size())
+
+// copied is what a response that has been made for the watch weighs.
+type copied struct {
+	batch *batch.Batch // nil if there is no such response
+	bytes int64
 }
 
 type backlog struct {
-	stop chan struct{} // closed by Close
+	mailbox *mailbox
+	stop    chan struct{} // made for the pump, and closed by close
 
-	mu      sync.Mutex
-	items   collection.FIFO[item] // the front one is being sent
-	account Account
-	last    func() (clientv3.WatchResponse, bool) // set by End
-	refused bool
-	retired bool // the pump has left, and the channel is the owner's again
+	mu        sync.Mutex
+	state     backlogState
+	runs      collection.FIFO[run]
+	inChannel copied
+	account   account
+	last      func() (clientv3.WatchResponse, bool) // set by end
+	refused   bool
+	listed    bool // with the budget
 }
 
-// Open makes the channel and returns it.
-func (m *Mailbox) Open() clientv3.WatchChan {
+func (m *mailbox) open() clientv3.WatchChan {
 	m.ch = make(chan clientv3.WatchResponse, 1)
 	return m.ch
 }
 
-// Offer hands r to the channel if that is possible now and in order. If it is not,
-// the caller is to [Mailbox.Queue] it.
-func (m *Mailbox) Offer(r *clientv3.WatchResponse) bool {
-	if m.backlog.Load() != nil {
-		return false
-	}
-	select {
-	case m.ch <- *r:
-		return true
-	default:
-		return false
-	}
-}
+// putFirst puts a small response in the channel, which must be empty.
+func (m *mailbox) putFirst(r clientv3.WatchResponse) { m.ch <- r }
 
-// Queue appends r to the backlog and reports true. If the budget forbids that, it
-// reports false, and the owner is told when the backlog has drained.
-func (m *Mailbox) Queue(owner Owner, r *clientv3.WatchResponse, cost Cost) bool {
-	b := m.lockBacklog(owner)
+// full reports whether the budget forbids another batch. If it does and refuse is set, the
+// owner is told when the backlog has drained. It may be called beside any other method.
+//
+// A backlog with nothing behind its channel is never full, so a revision of any size gets through.
+func (m *mailbox) full(refuse bool) bool {
+	b := m.lock()
+	if b == nil {
+		return false
+	}
 	defer b.mu.Unlock()
-	if !b.account.MayGrow() {
-		b.refused = true
-		return false
-	}
-	b.account.Charge(cost)
-	b.items.Push(item{*r, cost})
-	return true
+	full := b.state == pumping && !b.account.mayGrow()
+	b.refused = b.refused || (full && refuse)
+	return full
 }
 
-// End delivers the backlog, then the response from last if it gives one, and then
+// put delivers the events of bt from the given index, now or in their turn.
+func (m *mailbox) put(o owner, bt *batch.Batch, from int) {
+	p := o.post()
+	b := m.lock()
+	if (b == nil || b.state == unread) && len(m.ch) == 0 {
+		to := p.extent(bt, from)
+		m.ch <- response(bt, from, to, p.cloneBytes)
+		if b == nil && len(m.ch) == 0 && to == len(bt.Events) {
+			return // a consumer was waiting, which is the usual case
+		}
+		b = m.ensure(b, p)
+		b.sent(b.charge(bt, from, to))
+		if from = to; to == len(bt.Events) {
+			b.unlockAndList()
+			return
+		}
+	}
+	b = m.ensure(b, p)
+	defer b.unlockAndList()
+	b.account.hold(bt)
+	if b.runs.Len() > 0 && from == 0 && bt.Follows(b.runs.Back().last) {
+		b.runs.Back().last = bt
+	} else {
+		b.account.own(runSize)
+		b.runs.Push(run{first: bt, last: bt, from: from})
+	}
+	b.startPump(o)
+}
+
+// extent returns where the next response from bt ends. A copy for each of many twins can be
+// far larger than the batch, so when the budget is short they get one revision at a time.
+func (p *post) extent(bt *batch.Batch, from int) int {
+	if n := len(bt.Events) - from; n <= 1 || p.budget.affords(int64(n)*batch.EventSize) || bt.Holders.Load() <= 1 {
+		return len(bt.Events)
+	}
+	return batch.FirstAfter(bt.Events, bt.Events[from].Kv.ModRevision)
+}
+
+// end delivers the backlog, then the response from last if it gives one, and then
 // closes the channel. It is the pump that calls last, which may therefore block.
-func (m *Mailbox) End(owner Owner, last func() (clientv3.WatchResponse, bool)) {
-	b := m.lockBacklog(owner)
+func (m *mailbox) end(o owner, last func() (clientv3.WatchResponse, bool)) {
+	b := m.ensure(m.lock(), o.post())
 	defer b.mu.Unlock()
 	b.last = last
+	b.startPump(o)
 }
 
-// Close discards the backlog and closes the channel.
-func (m *Mailbox) Close() {
-	if b := m.lockRunning(); b != nil {
-		defer b.mu.Unlock()
-		close(b.stop)
+// close discards the backlog and closes the channel.
+func (m *mailbox) close() {
+	b := m.lock()
+	if b == nil {
+		close(m.ch)
 		return
 	}
-	close(m.ch)
+	defer b.mu.Unlock()
+	if b.state == unread {
+		b.settle(closed)
+		close(m.ch)
+	} else {
+		close(b.stop)
+	}
 }
 
-// lockRunning returns the backlog, locked, or nil if there is none.
-func (m *Mailbox) lockRunning() *backlog {
+// lock returns the backlog, locked, or nil if there is none.
+func (m *mailbox) lock() *backlog {
 	b := m.backlog.Load()
 	if b == nil {
 		return nil
 	}
 	b.mu.Lock()
-	if b.retired {
+	if b.state == retired {
 		b.mu.Unlock()
 		return nil
 	}
 	return b
 }
 
-// lockBacklog is lockRunning, but starts a backlog if there is none.
-func (m *Mailbox) lockBacklog(owner Owner) *backlog {
-	if b := m.lockRunning(); b != nil {
-		return b
+// ensure takes the result of lock, and starts a backlog if that is nil.
+func (m *mailbox) ensure(b *backlog, p *post) *backlog {
+	if b == nil {
+		b = &backlog{mailbox: m, account: account{budget: &p.budget}}
+		b.mu.Lock()
+		p.budget.backlogs.Add(1)
+		m.backlog.Store(b)
 	}
-	b := &backlog{stop: make(chan struct{}), account: owner.Budget().Open()}
-	b.mu.Lock()
-	m.backlog.Store(b)
-	owner.Go(func() { m.pump(owner, b) })
 	return b
-}
-
-func (m *Mailbox) pump(owner Owner, b *backlog) {
-	for sent := false; ; sent = true {
-		r, ok := m.advance(b, sent)
-		if !ok || !m.send(b, r) {
-			break
-		}
-	}
-	last, refused, retired := b.settle()
-	if retired {
-		if refused {
-			owner.Drained()
-		}
-		return
-	}
-	if last != nil {
-		if r, ok := last(); ok {
-			m.send(b, r)
-		}
-	}
-	close(m.ch)
-	owner.Finished()
-}
-
-// advance drops the response that was just sent and returns the next. If there is
-// none and the channel is to stay open, it retires the backlog.
-func (m *Mailbox) advance(b *backlog, sent bool) (clientv3.WatchResponse, bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if sent {
-		b.account.Refund(b.items.Pop().cost)
-	}
-	if b.items.Len() > 0 {
-		return b.items.Front().response, true
-	}
-	if b.last == nil && !b.stopped() {
-		b.retired = true
-		m.backlog.Store(nil)
-	}
-	return clientv3.WatchResponse{}, false
-}
-
-func (m *Mailbox) send(b *backlog, r clientv3.WatchResponse) bool {
-	// Once one response has been discarded, no later one may get through.
-	if b.stopped() {
-		return false
-	}
-	select {
-	case m.ch <- r:
-		return true
-	case <-b.stop:
-		return false
-	}
-}
-
-// settle gives back what the backlog holds, and tells the pump what is left to do.
-func (b *backlog) settle() (last func() (clientv3.WatchResponse, bool), refused, retired bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for b.items.Len() > 0 {
-		b.account.Refund(b.items.Pop().cost)
-	}
-	b.account.Close()
-	return b.last, b.refused, b.retired
-}
-
-func (b *backlog) stopped() bool {
-	select {
-	case <-b.stop:
-		return true
-	default:
-		return false
-	}
 }

@@ -3,13 +3,13 @@ package delivery
 import (
 	"bytes"
 	"errors"
-	"reflect"
 	"slices"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
@@ -18,6 +18,16 @@ import (
 func setHeader(r *clientv3.WatchResponse, from wire.Header) {
 	h := clientcompat.NewHeader(r)
 	h.ClusterId, h.MemberId, h.RaftTerm, h.Revision = from.ClusterID, from.MemberID, from.RaftTerm, from.Revision
+}
+
+// response returns a watch's own copy of b.Events[from:to].
+func response(b *batch.Batch, from, to int, cloneBytes bool) (r clientv3.WatchResponse) {
+	h := b.Header
+	if to > from {
+		r.Events, h.Revision = copyEvents(b.Events[from:to], cloneBytes), b.Events[to-1].Kv.ModRevision
+	}
+	setHeader(&r, h)
+	return r
 }
 
 // ownEvent is one watch's copy of an event, in one allocation. Events do not share
@@ -62,36 +72,6 @@ func copyKeyValue(to, from *mvccpb.KeyValue, cloneBytes bool) {
 	} else { // clipped, so that an append copies
 		to.Key, to.Value = slices.Clip(from.Key), slices.Clip(from.Value)
 	}
-}
-
-var (
-	// A queue is on average half empty, hence twice the size.
-	responseSize = 2 * int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
-	eventSize    = int64(reflect.TypeFor[ownEvent]().Size())
-	keyValueSize = int64(reflect.TypeFor[mvccpb.KeyValue]().Size())
-)
-
-// ownSize is the memory that r holds beyond its keys and values.
-func ownSize(r *clientv3.WatchResponse) int64 {
-	size := responseSize
-	for _, ev := range r.Events {
-		size += eventSize
-		if ev.PrevKv != nil {
-			size += keyValueSize
-		}
-	}
-	return size
-}
-
-func payloadSize(events []*mvccpb.Event) int64 {
-	size := 0
-	for _, ev := range events {
-		size += len(ev.Kv.Key) + len(ev.Kv.Value)
-		if prev := ev.PrevKv; prev != nil {
-			size += len(prev.Key) + len(prev.Value)
-		}
-	}
-	return int64(size)
 }
 
 // failure remembers the response for the last error. One is slow to make, and all

@@ -8,8 +8,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
-// slice is how many watches a long job deals with before it lets go of the mutex.
-const slice = 256
+// Slice is how many watches a long job deals with before it lets go of the mutex.
+const Slice = 256
 
 // scope is the watches whose contexts end together, because they have the same Done
 // channel. One context.AfterFunc serves them all.
@@ -39,7 +39,6 @@ func (h *Hub) enter(done <-chan struct{}, wt *watch) (isNew bool) {
 // to disarm it with, which takes the context's lock and so is not called here.
 func (h *Hub) leave(wt *watch) (disarm func() bool) {
 	sc := wt.scope
-	wt.scope = nil
 	sc.watches.Remove(wt)
 	if !sc.watches.Empty() {
 		return nil
@@ -58,8 +57,8 @@ func (sc *scope) arm(ctx context.Context) {
 
 // armed keeps disarm, unless the scope has ended in the meantime.
 func (sc *scope) armed(disarm func() bool) bool {
-	sc.hub.mu.Lock()
-	defer sc.hub.mu.Unlock()
+	sc.hub.Lock()
+	defer sc.hub.Unlock()
 	sc.disarm = disarm
 	return !sc.watches.Empty()
 }
@@ -118,6 +117,7 @@ func (h *Hub) cancelScopes(scopes []*scope) {
 		for _, disarm := range disarms {
 			disarm()
 		}
+		h.budget.recount(2 * Slice) // which lets go of those that were listed as unread
 		if len(scopes) == 0 {
 			return
 		}
@@ -126,9 +126,9 @@ func (h *Hub) cancelScopes(scopes []*scope) {
 }
 
 func (h *Hub) cancelSlice(scopes []*scope, disarms []func() bool) ([]*scope, []func() bool) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	for n := 0; n < slice && len(scopes) > 0; {
+	h.Lock()
+	defer h.Unlock()
+	for n := 0; n < Slice && len(scopes) > 0; {
 		wt := scopes[0].watches.Front()
 		if wt == nil {
 			scopes = scopes[1:]

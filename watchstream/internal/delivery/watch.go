@@ -5,6 +5,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
@@ -13,117 +14,123 @@ import (
 )
 
 // watch is one Watch call. It joins an [engine.Subscriber], whose [engine.Sink] it
-// is, to a [Mailbox], whose [Owner] it is.
+// is, to a mailbox, whose owner it is.
 type watch struct {
-	collection.Links[watch] // on its scope's list
+	collection.Links[watch] // on its scope's list, until its channel is closed or about to be
 	subscriber              engine.Subscriber
-	mailbox                 Mailbox
-	hub                     *Hub
+	mailbox                 mailbox
 	engine                  *engine.Engine
-	scope                   *scope // nil once the channel is closed, or about to be
+	scope                   *scope
+	// call is nil once the Watch call has been let go.
+	call *call
 
-	// opening holds the Watch call until release.
-	opening       sync.WaitGroup
-	released      bool
+	// lane has its errands, if it has any, and lastErrand is the number of the last there.
+	lane       *lane
+	lastErrand uint64
+}
+
+// call is a Watch call that waits.
+type call struct {
+	opened        sync.WaitGroup
 	createdNotify bool
 }
 
 // Ended returns a closed channel that holds err, unless that is nil.
 func Ended(err error) clientv3.WatchChan {
-	var m Mailbox
-	ch := m.Open()
+	var m mailbox
+	ch := m.open()
 	if err != nil {
-		r := clientcompat.Failure(err)
-		m.Offer(&r)
+		m.putFirst(clientcompat.Failure(err))
 	}
-	m.Close()
+	m.close()
 	return ch
 }
 
 func (wt *watch) release() {
-	if !wt.released {
-		wt.released = true
-		wt.opening.Done()
+	if wt.call != nil {
+		wt.call.opened.Done()
+		wt.call = nil
 	}
 }
 
 func (wt *watch) close() {
-	wt.mailbox.Close()
+	if wt.busy() {
+		wt.scope.hub.send(errand{watch: wt})
+	} else {
+		wt.mailbox.close()
+	}
 	wt.release()
 }
 
 // Open implements [engine.Sink].
 func (wt *watch) Open(h wire.Header) {
-	if wt.createdNotify {
+	if wt.call.createdNotify {
 		r := clientv3.WatchResponse{Created: true}
 		setHeader(&r, h)
-		wt.mailbox.Offer(&r) // the channel is still empty
+		wt.mailbox.putFirst(r)
 	}
 	wt.release()
 }
 
 // Deliver implements [engine.Sink].
-func (wt *watch) Deliver(b *engine.Batch, from int) bool {
-	h := wt.hub
-	r := clientv3.WatchResponse{Events: copyEvents(b.Events[from:], h.CloneBytes)}
-	setHeader(&r, b.Header)
-	if wt.mailbox.Offer(&r) {
-		return true
+func (wt *watch) Deliver(b *batch.Batch, from int) bool {
+	h := wt.scope.hub
+	if wt.mailbox.full(true) {
+		h.reporter.Report(report.Change{State: report.Paused, Key: wt.subscriber.Key()})
+		return false
 	}
-	if h.batch != b.Serial {
-		h.batch, h.payload = b.Serial, NewPayload(payloadSize(b.Events))
-	}
-	if wt.mailbox.Queue(wt, &r, Cost{Own: ownSize(&r), Payload: h.payload}) {
-		return true
-	}
-	h.Reporter.Report(report.Change{State: report.Paused, Key: wt.subscriber.Key()})
-	return false
+	h.send(errand{watch: wt, batch: b, from: from})
+	return true
 }
 
+// Full implements [engine.Sink].
+func (wt *watch) Full() bool { return wt.mailbox.full(false) }
+
 // Progress implements [engine.Sink].
-func (wt *watch) Progress(h wire.Header) bool {
-	var r clientv3.WatchResponse
-	setHeader(&r, h)
-	return wt.mailbox.Offer(&r) || wt.mailbox.Queue(wt, &r, Cost{Own: ownSize(&r)})
+func (wt *watch) Progress(header wire.Header) bool {
+	h := wt.scope.hub
+	if wt.mailbox.full(true) {
+		return false
+	}
+	h.send(errand{watch: wt, batch: &batch.Batch{Header: header}})
+	return true
 }
 
 // End implements [engine.Sink].
 func (wt *watch) End(e engine.Ending) {
-	sc, response := wt.scope, wt.hub.failure.response(e)
-	wt.mailbox.End(wt, func() (clientv3.WatchResponse, bool) {
-		return response(), !sc.expired() // a cancelled watch closes without an error
+	final := wt.scope.hub.failure.response(e)
+	last := lastResponse(func() (clientv3.WatchResponse, bool) {
+		return final(), !wt.scope.expired() // a cancelled watch closes without an error
 	})
+	wt.scope.hub.send(errand{watch: wt, last: &last})
 	wt.release()
 }
 
-// Budget implements [Owner].
-func (wt *watch) Budget() *Budget { return wt.hub.budget }
+// lastResponse makes the response that ends a watch, or reports false if there is to be none.
+type lastResponse func() (clientv3.WatchResponse, bool)
 
-// Go implements [Owner].
-func (wt *watch) Go(pump func()) { wt.hub.goroutines.Go(pump) }
+func (wt *watch) post() *post { return &wt.scope.hub.post }
 
-// Drained implements [Owner].
-func (wt *watch) Drained() {
-	h := wt.hub
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if wt.engine.Resume(&wt.subscriber) {
-		h.Reporter.Report(report.Change{State: report.Resumed, Key: wt.subscriber.Key()})
+func (wt *watch) drained() {
+	h := wt.scope.hub
+	h.Lock()
+	defer h.Unlock()
+	if key := wt.subscriber.Key(); wt.engine.Resume(&wt.subscriber) {
+		h.reporter.Report(report.Change{State: report.Resumed, Key: key})
 	}
 }
 
-// Finished implements [Owner].
-func (wt *watch) Finished() {
+func (wt *watch) finished() {
 	if disarm := wt.leaveScope(); disarm != nil {
 		disarm()
 	}
 }
 
 func (wt *watch) leaveScope() (disarm func() bool) {
-	h := wt.hub
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if wt.scope == nil {
+	h := wt.scope.hub
+	h.Lock()
+	defer h.Unlock()
+	if !wt.Linked() {
 		return nil
 	}
 	return h.leave(wt)

@@ -29,13 +29,13 @@ type Pool struct {
 	goroutines sync.WaitGroup
 
 	// mu guards what follows, and all engines. Nothing blocks under it.
-	mu       *sync.Mutex
+	mu       sync.Locker
 	groups   map[string]*group // by GroupKey
 	counters Counters
 }
 
 // NewPool returns a pool whose engines are guarded by mu.
-func NewPool(mu *sync.Mutex, config Config) *Pool {
+func NewPool(mu sync.Locker, config Config) *Pool {
 	return &Pool{Config: config, mu: mu, groups: make(map[string]*group)}
 }
 

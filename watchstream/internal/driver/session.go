@@ -19,6 +19,9 @@ const (
 	progressTick = 100 * time.Millisecond
 	// sendGrace is how long Recv has to say why a Send failed.
 	sendGrace = time.Second
+	// maxHold is how long the catch-up stream waits for a consumer that is catching up, before it
+	// pauses it again. After waiting in vain it does not wait for four times as long.
+	maxHold = 50 * time.Millisecond
 )
 
 // session is the life of one gRPC stream: a receiver that waits for nothing but Recv,
@@ -67,13 +70,44 @@ func (s *stream) runSession(delay time.Duration) (opened bool, err error) {
 }
 
 func (s *stream) receive(from pb.Watch_WatchClient) error {
+	var nextHold time.Time
 	for {
 		resp, err := from.Recv()
 		if err != nil {
 			return err
 		}
-		s.locked(func() { s.core.Receive(resp) })
+		if s.offer(resp, false) {
+			continue
+		}
+		if time.Now().After(nextHold) && s.hold(resp) {
+			continue
+		}
+		if s.offer(resp, true); time.Now().After(nextHold) {
+			nextHold = time.Now().Add(4 * maxHold)
+		}
 	}
+}
+
+// offer gives resp to the engine, unless that would pause a watch and is not forced.
+func (s *stream) offer(resp *pb.WatchResponse, force bool) bool {
+	s.pool.mu.Lock()
+	defer s.pool.mu.Unlock()
+	if !force && s.core.WouldPause(resp) {
+		return false
+	}
+	s.core.Receive(resp)
+	return true
+}
+
+// hold gives a consumer that is catching up a moment to make room for resp.
+func (s *stream) hold(resp *pb.WatchResponse) bool {
+	for deadline := time.Now().Add(maxHold); time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+		if s.offer(resp, false) {
+			return true
+		}
+	}
+	return false
 }
 
 // send returns nil when ctx ends.

@@ -3,7 +3,6 @@ package driver
 import (
 	"context"
 	"errors"
-	"runtime"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -18,8 +17,6 @@ import (
 const (
 	minBackoff = 20 * time.Millisecond
 	maxBackoff = time.Second
-	// slice is how many watches are ended before the mutex is let go.
-	slice = 256
 )
 
 // stream is the [engine.Driver] of an [engine.Stream]. It runs one session after
@@ -131,7 +128,7 @@ func (s *stream) run() {
 			return
 		}
 		if _, moving = errors.AsType[symptomError](err); !moving && !s.survives(err, opened) {
-			s.fail(rpctypes.Error(err))
+			s.locked(func() { s.core.Fail(rpctypes.Error(err)) })
 			return
 		}
 		if time.Since(began) >= maxBackoff {
@@ -151,7 +148,7 @@ func (s *stream) survives(err error, opened bool) bool {
 	}
 	s.learners = 0
 	if size, ok := wire.Oversized(err); ok {
-		// If it can be told which watch the message was for, only that one has to end.
+		// If it can be told which watch the request was for, only that one has to end.
 		var found bool
 		s.locked(func() { found = s.core.RejectOversized(size, err) })
 		return found
@@ -166,10 +163,4 @@ func (s *stream) reconnect(cause error, moving bool) {
 	}
 	s.session = session{number: s.session.number}
 	s.core.Disconnect()
-}
-
-func (s *stream) fail(err error) {
-	for more := true; more; runtime.Gosched() {
-		s.locked(func() { more = s.core.Fail(err, slice) })
-	}
 }

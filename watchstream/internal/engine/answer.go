@@ -10,17 +10,27 @@ import (
 // refused, where it is not known that a new stream brings a new token.
 const maxTokenRefusals = 3
 
+// idPolicy is what a server does with the ids that we choose.
+type idPolicy uint8
+
+const (
+	untested idPolicy = iota
+	echoed
+	ignored // as by etcd 3.3
+)
+
+// repeats reports whether r cannot be the answer to c, and so is an earlier one again.
+func (conn *connection) repeats(r *pb.WatchResponse, c create) bool {
+	return !wire.Refused(r) && (conn.byID.Get(r.WatchId) != nil || (conn.ids == echoed && c.id != r.WatchId))
+}
+
 // answered takes the answer to the oldest create in flight.
 func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	conn := &s.conn
-	if conn.inflight.Len() == 0 {
+	if conn.inflight.Len() == 0 || conn.repeats(r, conn.inflight.Front()) {
 		return
 	}
-	c, refused := conn.inflight.Front(), wire.Refused(r)
-	if !refused && (conn.byID.Get(r.WatchId) != nil || (c.id != 0 && c.id != r.WatchId)) {
-		return // repeats an earlier answer
-	}
-	conn.inflight.Pop()
+	c := s.takeCreate()
 	conn.answers++
 	s.queue.Acknowledge(c.mark)
 	if conn.dialect == wire.Unknown {
@@ -29,48 +39,68 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	s.sawAnswer(c.round, h.Revision)
 
 	f := c.feed
-	if f == nil {
+	if c.purpose == probe {
 		conn.probeLogged = conn.dialect == wire.OldEtcd && wire.ProbeMetAuth(r)
+		if f != nil {
+			s.engine.requeue(f, measured)
+		}
 		f = &feed{stream: s} // should a server accept a probe, it is cancelled like any unwanted watch
 	}
-	if refused {
+	if wire.Refused(r) {
 		s.demote(f)
-		f.state = gone
 		s.refused(f, c, r.CancelReason, h)
-	} else {
-		f.id = r.WatchId
-		s.created(f, c, h)
+		return
 	}
+	if conn.ids == untested && c.id != 0 {
+		conn.ids = ignored
+		if c.id == r.WatchId {
+			conn.ids = echoed
+		}
+	}
+	f.id = r.WatchId
+	s.created(f, c, h)
+}
+
+// takeCreate removes the oldest create in flight, whose feed is gone until it is dealt with.
+func (s *Stream) takeCreate() create {
+	c := s.conn.inflight.Pop()
+	if c.feed != nil {
+		c.feed.state = gone
+		s.conn.creating--
+	}
+	return c
 }
 
 func (s *Stream) establish(r *pb.WatchResponse) {
 	s.conn.dialect = wire.DialectOf(r)
+	s.engine.dialect = s.conn.dialect
 	s.conn.progress.round = s.engine.progressCalls
 	s.driver.Established()
 }
 
 func (s *Stream) refused(f *feed, c create, reason string, h wire.Header) {
 	e := s.engine
-	if f.subscribers.Empty() {
+	if f.size == 0 {
 		return
 	}
-	if c.barrier && reason == wire.DuplicateIDReason {
+	if c.purpose == barrier && reason == wire.DuplicateIDReason {
 		s.join(f, h)
 		return
 	}
 	ending := cancellation(h, reason)
-	retry := s != e.current || e.config.HasPassword || e.tokenRefusals < maxTokenRefusals
-	if !wire.StaleToken(ending.Err) || !retry {
+	switch {
+	case wire.StaleToken(ending.Err) && (s.retired() || e.config.HasPassword || e.tokenRefusals < maxTokenRefusals):
+		if !s.retired() { // a stream keeps the token that it was opened with
+			e.lapse(s)
+		}
+		e.requeue(f, watched)
+	case c.purpose == barrier && !wire.Denied(ending.Err):
+		// It may be the id that was refused, in other words. A create of its own will tell.
+		s.conn.noBarriers = true
+		e.requeue(f, measured)
+	default:
 		e.endAll(f, ending)
-		return
 	}
-	// A stream keeps the token that it was opened with. Its live feeds do not need
-	// one and stay, as their revisions may be compacted. All else goes to a new stream.
-	if s == e.current {
-		e.tokenRefusals++
-		e.retire(s)
-	}
-	e.requeue(f)
 }
 
 func (s *Stream) created(f *feed, c create, h wire.Header) {
@@ -79,24 +109,29 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	s.conn.live.Push(f)
 	e.config.Counters.Feeds++
 	f.state, f.createdAt = live, h.Revision
+	cursor := f.from
 	switch {
-	case f.subscribers.Empty():
+	case f.size == 0:
 		e.drop(f)
 		return
-	case !c.fromNow:
-		f.cursor = f.from
-	case f.from != now && h.Revision > f.from:
-		e.requeue(f) // the store has moved on, which conn.head now shows
+	case c.purpose == fromCursor:
+	case f.from != now && h.Revision > f.from: // the store has moved on, which conn.head now shows
+		s.cancel(f)
+		f.createdAt = never
+		e.requeue(f, measured)
 		return
 	case h.Revision > 0:
-		f.from, f.cursor = now, h.Revision
+		f.from, cursor = now, h.Revision
 	case c.head > 0:
 		// Some releases of kine give no revision. An earlier one loses nothing.
-		f.cursor = c.head
+		cursor = c.head
 	}
-	s.open(f, h)
+	if s.open(f, h); s.failure != nil {
+		return
+	}
+	f.cursor = cursor
 	s.conn.progress.reached = min(s.conn.progress.reached, f.cursor)
-	if f.cursor < f.createdAt && s.shares() {
+	if f.cursor < f.createdAt && (s.shares() || s != e.live) {
 		s.conn.progress.need = due // only progress shows that a quiet feed has caught up
 	}
 	s.settle(f)
@@ -107,7 +142,8 @@ func (s *Stream) open(f *feed, h wire.Header) {
 	e := s.engine
 	e.tokenRefusals = 0
 	e.permitted(f.spec)
-	for sub := range f.subscribers.All() {
+	for sub := range paced(s, f.subscribers.All()) {
+		sub.cursor = sub.position() // the feed's cursor may go back to its member's revision
 		if !sub.opened {
 			sub.opened = true
 			if sub.cursor == now && h.Revision > 0 {

@@ -7,12 +7,12 @@
 //
 // All engines that share a [Config] must be called under one mutex. They call their
 // [Host], [Driver] and [Sink] under it too, so those must neither block nor call back.
+// No pass holds it for long: see Config.Rest.
 package engine
 
 import (
 	"slices"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
 	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
@@ -26,8 +26,14 @@ type Config struct {
 	// token is always worth another stream.
 	HasPassword bool
 
+	// MaxEventSize is the size above which an event ends its watch, or 0 for no limit.
+	MaxEventSize int
+	// Rest lets go of the mutex for a moment. A pass calls it after every Slice of watches or feeds.
+	Slice int
+	Rest  func()
+
 	Counters Counters
-	batches  uint64
+	steps    int // since the mutex was last taken
 }
 
 // Counters is what the engines have done, and what they hold now.
@@ -51,10 +57,12 @@ type Engine struct {
 	host    Host
 	watches int
 
-	// current takes all new feeds, and is nil until one is needed. The other streams
-	// are retired: they keep their feeds until those are handed over, and are given no more.
-	current *Stream
-	streams []*Stream
+	// live and catchUp take all new feeds, and are nil until they are needed. The other
+	// streams are retired: they keep their feeds until those are handed over.
+	live, catchUp *Stream
+	streams       []*Stream
+	// dialect is that of the latest connection.
+	dialect wire.Dialect
 	// tokenRefusals counts the streams retired since a create last succeeded.
 	tokenRefusals int
 
@@ -84,7 +92,7 @@ func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision 
 		sub.cursor = max(revision, -1) - 1
 	}
 	e.count(+1)
-	e.unsentFeed(spec, sub.cursor).attach(sub)
+	e.feedFor(spec, sub.cursor).attach(sub)
 	e.flush()
 }
 
@@ -95,9 +103,9 @@ func (e *Engine) Cancel(sub *Subscriber) {
 		return
 	}
 	onServer := f.state == creating || f.state == live
-	e.detach(sub)
+	e.move(sub, nil)
 	e.count(-1)
-	if !onServer || !f.subscribers.Empty() {
+	if !onServer || f.size > 0 {
 		e.config.Counters.CancelsCoalesced++
 	}
 	e.flush()
@@ -109,7 +117,7 @@ func (e *Engine) count(watches int) {
 }
 
 func (e *Engine) end(sub *Subscriber, ending Ending) {
-	e.detach(sub)
+	e.move(sub, nil)
 	if !sub.heir {
 		e.count(-1)
 	}
@@ -117,29 +125,15 @@ func (e *Engine) end(sub *Subscriber, ending Ending) {
 }
 
 func (e *Engine) endAll(f *feed, ending Ending) {
-	for sub := range f.subscribers.All() {
-		e.end(sub, ending)
+	for f.size > 0 {
+		e.end(f.subscribers.Front(), ending)
+		e.pace()
 	}
-}
-
-// stream returns the stream that takes new feeds.
-func (e *Engine) stream() *Stream {
-	if e.current == nil {
-		s := &Stream{
-			engine:  e,
-			attempt: e.tokenRefusals,
-			queue:   control.New[feed](&e.config.Counters.Counters),
-		}
-		e.current = s
-		e.streams = append(e.streams, s)
-		e.config.Counters.Streams++
-		s.driver = e.host.Start(s)
-	}
-	return e.current
 }
 
 // flush ends every public method, and acts on what that left behind.
 func (e *Engine) flush() {
+	e.config.steps = 0
 	e.admitRefills()
 	for i := len(e.streams) - 1; i >= 0; i-- { // a stream that stops takes itself out
 		e.streams[i].flush()
@@ -155,12 +149,3 @@ func (e *Engine) forget(s *Stream) {
 	e.streams = slices.DeleteFunc(e.streams, func(other *Stream) bool { return other == s })
 	e.config.Counters.Streams--
 }
-
-// retire gives s no further feeds.
-func (e *Engine) retire(s *Stream) {
-	if e.current == s {
-		e.current = nil
-	}
-}
-
-type feedList = collection.List[feed, *feed]

@@ -8,47 +8,58 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// A feed goes from unsent through creating to live, and from anywhere to gone. It
-// never goes back: its subscribers move to another feed.
+// A feed goes from unsent through creating to live, and from anywhere to gone. If it still
+// has subscribers then, it is queued to begin again.
 type feedState uint8
 
 const (
-	unsent   feedState = iota // on the control queue
-	creating                  // on connection.inflight, where it stays if its subscribers leave
-	live                      // on connection.live
-	parked                    // on pauses.parked: it holds one paused subscriber and has no stream
-	gone
+	gone     feedState = iota
+	unsent             // on the control queue
+	creating           // on connection.inflight, where it stays if its subscribers leave
+	live               // on connection.live
+	parked             // on pauses.parked: it holds one paused subscriber and has no stream
 )
 
-// origin is why a feed was made. Only the first kind may be sent as a barrier.
+// origin is why a feed is being created, which decides where and how.
 type origin uint8
 
 const (
-	watched      origin = iota
-	afterBarrier        // a barrier led nowhere
-	refill              // it continues after a pause
-	newRefill           // and has yet to deliver, so it counts against maxRefills
+	watched   origin = iota // a Watch call asked for it
+	measured                // and the server has since shown how far behind it is
+	displaced               // it was live on a stream that has no role, or is the catch-up stream
+	resumed                 // it was on the live stream, and stays there
+	refill                  // it continues after a pause
+	newRefill               // and has yet to deliver, so it counts against maxRefills
 )
+
+// never is createdAt for a feed that the server has yet to make.
+const never = math.MaxInt64
 
 type feed struct {
 	collection.Links[feed]
 	spec        wire.Spec
 	stream      *Stream
-	subscribers collection.List[Subscriber, *Subscriber]
+	subscribers collection.WalkList[Subscriber, *Subscriber]
 
 	id int64
 	// from is the cursor that the feed was asked to start after, or now.
 	from int64
-	// cursor is now until the feed is live. Then every event above it is still to come.
+	// cursor is from until the feed is live. Then every event above it is still to come.
 	cursor int64
 	// createdAt is the store's revision when the server made the watch.
 	createdAt int64
 	// progressBefore is how many progress requests were sent before the create.
 	progressBefore uint64
 
+	size   int32 // of subscribers
 	state  feedState
 	origin origin
+	sweep  sweepState
+	// fragments is set on a refill of events that are large enough to be worth them.
+	fragments bool
 }
+
+type feedList = collection.WalkList[feed, *feed]
 
 // Feeds are indexed by a hash, which is a fifth of the size of a spec. Whoever looks
 // one up compares the spec, so a collision costs only a chance to share.
@@ -56,59 +67,81 @@ var seed = maphash.MakeSeed()
 
 func hash(s wire.Spec) uint64 { return maphash.Comparable(seed, s) }
 
-func unsentKey(spec wire.Spec, from int64) uint64 { return hash(spec) + uint64(from) }
+func (f *feed) unsentKey() uint64 { return hash(f.spec) + uint64(f.from) }
 
-// unsentFeed returns a feed that will start after from. Subscribers that ask for the
+// feedFor returns a feed that will start after from. Subscribers that ask for the
 // same before the create is sent get the same feed, since theirs is the same request.
-func (e *Engine) unsentFeed(spec wire.Spec, from int64) *feed {
-	s := e.stream()
-	var key uint64
-	if e.config.Share {
-		key = unsentKey(spec, from)
-		if f := s.unsent.Get(key); f != nil && f.spec == spec && f.from == from {
-			return f
-		}
+func (e *Engine) feedFor(spec wire.Spec, from int64) *feed {
+	wish := feed{spec: spec, from: from, cursor: from, createdAt: never}
+	s := e.home(&wish)
+	if twin := s.unsentTwin(&wish); twin != nil {
+		return twin
 	}
-	f := &feed{spec: spec, stream: s, from: from, cursor: now}
-	if e.config.Share {
-		s.unsent.Set(key, f)
-	}
-	s.queue.Create(f)
+	f := new(feed)
+	*f = wish
+	s.enqueue(f)
 	return f
 }
 
-// dequeue takes an unsent feed off the control queue.
+func (s *Stream) unsentTwin(f *feed) *feed {
+	if s.engine.config.Share {
+		if twin := s.unsent.Get(f.unsentKey()); twin != nil && twin.spec == f.spec && twin.from == f.from {
+			return twin
+		}
+	}
+	return nil
+}
+
+// enqueue puts f, which is on no list, on the stream's control queue.
+func (s *Stream) enqueue(f *feed) {
+	if f.stream != nil {
+		f.stream.watches -= int(f.size)
+	}
+	s.watches += int(f.size)
+	f.stream, f.state, s.idleVisits = s, unsent, 0
+	if s.engine.config.Share && f.sweep == noSweep {
+		s.unsent.Set(f.unsentKey(), f)
+	}
+	s.queue.Create(f)
+}
+
+// dequeue undoes enqueue.
 func (s *Stream) dequeue(f *feed) {
 	s.queue.Remove(f)
+	f.state = gone
 	if s.engine.config.Share {
-		s.unsent.Delete(unsentKey(f.spec, f.from))
+		if key := f.unsentKey(); s.unsent.Get(key) == f {
+			s.unsent.Delete(key)
+		}
 	}
 }
 
 func (f *feed) attach(sub *Subscriber) {
 	f.subscribers.Push(sub)
 	sub.feed = f
+	f.grow(+1)
+}
+
+func (f *feed) grow(n int32) {
+	f.size += n
 	if f.stream != nil {
-		f.stream.watches++
+		f.stream.watches += int(n)
 	}
 }
 
-// detach takes sub off its feed, and drops the feed with its last subscriber.
-func (e *Engine) detach(sub *Subscriber) {
+// move takes sub to another feed, or to none if that is nil. A feed is dropped with its
+// last subscriber.
+func (e *Engine) move(sub *Subscriber, to *feed) {
 	f := sub.feed
 	sub.cursor, sub.feed = sub.position(), nil
 	f.subscribers.Remove(sub)
-	if f.stream != nil {
-		f.stream.watches--
+	f.grow(-1)
+	if to != nil {
+		to.attach(sub)
 	}
-	if f.subscribers.Empty() {
+	if f.size == 0 {
 		e.drop(f)
 	}
-}
-
-func (e *Engine) move(sub *Subscriber, to *feed) {
-	e.detach(sub)
-	to.attach(sub)
 }
 
 func (e *Engine) drop(f *feed) {
@@ -118,20 +151,29 @@ func (e *Engine) drop(f *feed) {
 	case unsent:
 		s.dequeue(f)
 	case creating:
-		s.demote(f)
-		return // the cancel waits for the answer, which brings the id
+		s.demote(f) // the cancel waits for the answer, which brings the id
 	case live:
-		s.unlist(f)
-		s.queue.Cancel(f.id)
+		s.cancel(f)
 	case parked:
 		e.unpark(f)
 	case gone:
 	}
-	f.state = gone
 }
 
-// unlist makes a live feed gone, and sends nothing. Its id stays known until the
-// server says that it is free.
+// cancel ends a live feed on the server. Its id stays known until the server says that it is free.
+func (s *Stream) cancel(f *feed) {
+	s.unlist(f)
+	s.queue.Cancel(f.id)
+	if f == s.delivering && s.conn.dialect == wire.Etcd && s.conn.ids == echoed {
+		f.sweep = needsSweep
+	}
+	if f.size > 0 { // it will begin again under another id
+		s.conn.byID.Set(f.id, new(feed))
+		f.sweep = noSweep
+	}
+}
+
+// unlist makes a live feed gone, and sends nothing.
 func (s *Stream) unlist(f *feed) {
 	s.demote(f)
 	s.disinherit(f)
@@ -141,28 +183,39 @@ func (s *Stream) unlist(f *feed) {
 	f.state = gone
 }
 
-// requeue moves the subscribers of f, which is not unsent, to one new feed that
-// starts where the last of them needs it. It returns that feed, if any.
-func (e *Engine) requeue(f *feed) *feed {
-	from := int64(math.MaxInt64)
-	for sub := range f.subscribers.All() {
-		if sub.opened && sub.position() == now {
-			e.end(sub, Ending{Err: errNoCursor})
-		} else {
-			from = min(from, sub.position())
+// requeue has f, which is gone, begin again where the last of its subscribers needs it.
+// They stay on it, so that this takes no longer for a million of them than for a few.
+func (e *Engine) requeue(f *feed, why origin) {
+	switch {
+	case f.size == 0:
+	case f.stream != nil && f.stream.failure != nil:
+		f.stream.abandon(f)
+	case f.cursor == now && f.subscribers.Front().opened:
+		e.endAll(f, Ending{Err: errNoCursor})
+	default:
+		if f.origin == refill && !f.catchingUp() {
+			f.origin = watched
 		}
+		f.origin = max(f.origin, why)
+		e.restart(f)
 	}
-	if f.subscribers.Empty() {
-		return nil
+}
+
+func (e *Engine) restart(f *feed) {
+	if int(f.size) <= e.config.Slice { // the others may all have joined since the feed's cursor last moved
+		lowest := int64(math.MaxInt64)
+		for sub := range f.subscribers.All() {
+			lowest = min(lowest, sub.position())
+		}
+		f.cursor = lowest
 	}
-	next := e.unsentFeed(f.spec, from)
-	if f.origin == newRefill {
-		e.takeSlot(next)
-	} else if f.catchingUp() {
-		next.origin = max(next.origin, refill)
+	f.from, f.createdAt = f.cursor, never
+	s := e.home(f)
+	twin := s.unsentTwin(f)
+	if twin == nil || f.size > 1 || (twin.origin >= refill) != (f.origin >= refill) {
+		s.enqueue(f)
+		return
 	}
-	for sub := range f.subscribers.All() {
-		e.move(sub, next)
-	}
-	return next
+	twin.origin = max(twin.origin, min(f.origin, refill))
+	e.move(f.subscribers.Front(), twin)
 }

@@ -7,6 +7,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -19,7 +20,7 @@ func FuzzResponses(f *testing.F) {
 	f.Add([]byte(handshake + "\x07\x01\x02\x05\x00\x00\x00\x00\x01\x07\x03\x00\x06\x02\x04\x01\x07\x00\x00\x09\x00\x03"))
 	f.Add([]byte(handshake + "\x07\x01\x02\x05\x00\x07\x0c\x02\x07\x00\x06\x00\x07\x22\x02\x00\x00\x09\x02\x00"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		z := &fuzzer{t: t, data: data, config: engine.Config{Share: true}}
+		z := &fuzzer{t: t, data: data, config: engine.Config{Share: true, Slice: 2, Rest: func() {}}}
 		z.engine = engine.New(&z.config, z)
 		for len(z.data) > 0 {
 			z.step()
@@ -91,7 +92,7 @@ func (z *fuzzer) step() {
 
 func (z *fuzzer) response() *pb.WatchResponse {
 	flags := z.next(256)
-	r := &pb.WatchResponse{Created: flags&1 != 0, Canceled: flags&2 != 0, Fragment: flags&4 != 0, WatchId: z.next(6) - 1}
+	r := &pb.WatchResponse{Created: flags&1 != 0, Canceled: flags&2 != 0, Fragment: flags&4 != 0, WatchId: []int64{-1, 0, 101, 102, 103, 104}[z.next(6)]}
 	if rev := z.next(16); flags&16 == 0 {
 		r.Header = &pb.ResponseHeader{ClusterId: uint64(1 + flags>>7), MemberId: uint64(1 - flags>>6&1), Revision: rev - 1}
 	}
@@ -131,7 +132,7 @@ func (s *orderSink) Open(wire.Header) {
 	s.opened = true
 }
 
-func (s *orderSink) Deliver(b *engine.Batch, from int) bool {
+func (s *orderSink) Deliver(b *batch.Batch, from int) bool {
 	s.require(s.opened && b.Events[from].Kv.ModRevision > s.lastEvent, "an event came early or again")
 	if s.refuses {
 		return false
@@ -142,6 +143,8 @@ func (s *orderSink) Deliver(b *engine.Batch, from int) bool {
 	}
 	return true
 }
+
+func (s *orderSink) Full() bool { return s.refuses }
 
 func (s *orderSink) Progress(h wire.Header) bool {
 	s.require(s.opened && h.Revision >= max(s.lastEvent, s.told, 1), "progress came early or went back")

@@ -3,6 +3,7 @@ package engine
 import (
 	"math"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -21,60 +22,79 @@ const maxHeld = 1024
 // heir is its own [Sink].
 type heir struct {
 	sub Subscriber
-	// old is the stream of the feed that it is to replace.
+	// of is the feed that it is to replace, which is live on the stream old.
+	of  *feed
 	old *Stream
 	// held has every batch after the revision start, which is now until the heir is open.
 	start int64
-	held  collection.FIFO[Batch]
+	held  collection.FIFO[*batch.Batch]
 }
 
 func (h *heir) Open(wire.Header) {
 	h.start = h.sub.cursor
-	h.old.conn.progress.need = due // only progress moves the cursor of a quiet feed
+	h.old.hurry() // only progress moves the cursor of a quiet feed
 }
 
-func (h *heir) Deliver(b *Batch, from int) bool {
+func (h *heir) Deliver(b *batch.Batch, _ int) bool {
 	if h.held.Len() == maxHeld {
 		h.start = h.held.Pop().Header.Revision
 	}
-	h.held.Push(Batch{Header: b.Header, Events: b.Events[from:], Serial: b.Serial})
+	h.held.Push(b)
 	return true
 }
 
+func (h *heir) Full() bool { return false }
+
 func (h *heir) Progress(wire.Header) bool { return true }
 
-// End leaves the heir in its place, so that the server is not asked again.
-func (h *heir) End(Ending) { h.held = collection.FIFO[Batch]{} }
-
-// HandOver retires the stream, and passes its watches to the one that takes its place.
-// That needs a server whose progress can be trusted. It may be called again, to hurry it.
-func (s *Stream) HandOver() {
-	if s.stopped || s.conn.dialect != wire.Etcd {
-		return
+// End leaves the heir in its place, so that the server is not asked again, unless it only
+// fell behind a compaction.
+func (h *heir) End(e Ending) {
+	h.held = collection.FIFO[*batch.Batch]{}
+	if e.CompactRevision != 0 {
+		h.old.conn.heirs.Delete(h.of)
+		h.old.conn.progress.need = due
 	}
-	s.engine.retire(s)
-	s.conn.bequests = s.conn.byID.Len()
-	if s.conn.heirs.Len() > 0 {
-		s.conn.progress.need = due
-	}
-	s.engine.flush()
 }
 
-// bequeath gives heirs to the next few feeds that are to get one.
-func (s *Stream) bequeath() {
-	c, e := &s.conn, s.engine
-	if c.bequests == 0 {
-		return
+// HandOver retires the stream, and passes its watches to the one that takes its place.
+// It may be called again, to hurry it.
+func (s *Stream) HandOver() {
+	if !s.over() && s.conn.dialect == wire.Etcd {
+		s.engine.retire(s)
+		s.leave()
+		s.engine.flush()
 	}
+}
+
+// leave starts the hand-over of a retired stream. Where progress cannot be trusted, a feed
+// can leave only with an event, and gets its heir then.
+func (s *Stream) leave() {
+	s.leaving = true
+	if s.conn.dialect == wire.Etcd {
+		s.conn.bequests, s.conn.progress.need = s.conn.byID.Len(), due
+	}
+}
+
+// bequeath gives heirs to the next few feeds of a stream that is leaving.
+func (s *Stream) bequeath() {
+	c := &s.conn
 	for n := 0; n < maxTake && c.bequests > 0; n, c.bequests = n+1, c.bequests-1 {
-		if f := c.live.Rotate(); f != nil && c.heirs.Get(f) == nil {
-			h := &heir{old: s, start: now}
-			h.sub = Subscriber{sink: h, cursor: now, progressCalls: math.MaxUint64, heir: true}
-			c.heirs.Set(f, h)
-			e.unsentFeed(f.spec, now).attach(&h.sub)
+		if f := c.live.Rotate(); f != nil && f.cursor >= f.createdAt {
+			s.heirOf(f)
 		}
 	}
-	e.flush()
+}
+
+func (s *Stream) heirOf(f *feed) *heir {
+	h := s.conn.heirs.Get(f)
+	if h == nil {
+		h = &heir{of: f, old: s, start: now}
+		h.sub = Subscriber{sink: h, cursor: now, progressCalls: math.MaxUint64, heir: true}
+		s.conn.heirs.Set(f, h)
+		s.engine.feedFor(f.spec, now).attach(&h.sub)
+	}
+	return h
 }
 
 // disinherit ends the hand-over of f, if there is one.
@@ -82,43 +102,63 @@ func (s *Stream) disinherit(f *feed) {
 	if h := s.conn.heirs.Get(f); h != nil {
 		s.conn.heirs.Delete(f)
 		if h.sub.feed != nil {
-			s.engine.detach(&h.sub)
+			s.engine.move(&h.sub, nil)
 		}
 	}
 }
 
-// inherit completes the hand-over of f, if its heir is ready.
-func (s *Stream) inherit(f *feed) {
-	h := s.conn.heirs.Get(f)
-	if h == nil || h.start == now || f.cursor < h.start {
-		return
-	}
-	next := h.sub.feed
-	if next == nil || next.state != live || next.cursor < next.createdAt {
-		return
-	}
-	s.conn.heirs.Delete(f)
-	defer s.engine.detach(&h.sub) // last, as it keeps next alive
-	for sub := range f.subscribers.All() {
-		sub.cursor = sub.position()
-		if !h.replay(sub) {
-			s.engine.pause(sub)
-			continue
+// passOn takes the next step in the hand-over of f, which has caught up, and reports false
+// if it is to stay where it is.
+func (s *Stream) passOn(f *feed) bool {
+	e := s.engine
+	if s == e.catchUp && e.live == nil && s.conn.heirs.Len() == 0 {
+		if s.watches == int(f.size) {
+			s.caughtUp()
 		}
-		sub.cursor = max(sub.cursor, h.sub.cursor)
-		if sub.progressCalls < s.engine.progressCalls {
-			next.stream.owe()
-		}
-		s.engine.move(sub, next)
+		return false
 	}
-}
-
-// replay gives sub what the heir has held, and reports whether it took it all.
-func (h *heir) replay(sub *Subscriber) bool {
-	for b := range h.held.All() {
-		if !sub.offer(b) {
-			return false
+	if (s.retired() && !s.leaving) || s.conn.dialect < wire.OldEtcd {
+		return false
+	}
+	h := s.heirOf(f)
+	if h.sub.feed == nil {
+		return false
+	}
+	for sub := range paced(s, f.subscribers.All()) {
+		if !h.ready() {
+			break
 		}
+		h.admit(sub)
 	}
 	return true
+}
+
+// ready reports whether the subscribers of the old feed can take the heir's place.
+func (h *heir) ready() bool {
+	next := h.sub.feed
+	if next == nil || h.start == now || h.of.cursor < h.start {
+		return false
+	}
+	if next == next.stream.delivering { // the heir may not have had that batch yet
+		h.old.conn.progress.need = due // to try again
+		return false
+	}
+	return next.state == live && next.cursor >= next.createdAt && !next.stream.over()
+}
+
+// admit gives sub what the heir has held, and moves it to the heir's feed.
+func (h *heir) admit(sub *Subscriber) {
+	e, next := h.old.engine, h.sub.feed
+	sub.cursor = sub.position()
+	for i := range h.held.Len() {
+		if b := h.held.At(i); !sub.offer(b) {
+			e.pause(sub, b)
+			return
+		}
+	}
+	sub.cursor = max(sub.cursor, h.sub.cursor)
+	if sub.progressCalls < e.progressCalls {
+		next.stream.owe()
+	}
+	e.move(sub, next)
 }

@@ -54,6 +54,15 @@ type progress struct {
 
 func (s *Stream) askProgress() { s.conn.wantProgress, s.conn.progress.need = true, due }
 
+// hurry asks for progress at once, unless a request is already on its way or being repeated.
+func (s *Stream) hurry() {
+	if p := &s.conn.progress; s.conn.dialect == wire.Etcd && p.asked == p.answered && s.conn.byID.Len() < feedsPerTick {
+		s.askProgress()
+	} else {
+		p.need = due
+	}
+}
+
 // sawAnswer takes the revision in the answer to a create that was sent in round.
 func (s *Stream) sawAnswer(round uint64, revision int64) {
 	switch p := &s.conn.progress; {
@@ -117,6 +126,9 @@ func (s *Stream) owe() {
 func (s *Stream) Refresh() {
 	if p := &s.conn.progress; s.conn.dialect == wire.Etcd {
 		p.need = max(p.need, ifStale)
+		if s.conn.heirs.Len() > 0 { // a hand-over may be waiting for another try
+			p.need = due
+		}
 	}
 	s.Probe()
 }
@@ -137,7 +149,7 @@ func (s *Stream) Tick() {
 	switch {
 	case !s.progressDue():
 	case s.conn.live.Empty(): // nothing would answer, and a feed that opens asks again
-		p.need = notNeeded
+		p.need, p.pause = notNeeded, 0
 	case p.wait > 0:
 		p.wait--
 	default:
@@ -158,28 +170,32 @@ func (s *Stream) streamProgress(h wire.Header) {
 		s.passOnProgress(h)
 		return
 	}
-	fresh := p.phase != awaitingFloor && h.Revision >= p.floor
+	round, inRound, fresh := p.round, p.phase != noRound, p.phase != awaitingFloor && h.Revision >= p.floor
 	p.reached, p.pause = h.Revision, 0
-	if p.phase != noRound && !fresh {
+	if inRound && !fresh {
 		p.need = due
 	} else if p.need == due {
 		p.need = notNeeded
 	}
-	for f := range s.conn.live.All() {
+	coversAll := true
+	for f := range paced(s, s.conn.live.All()) {
 		if !p.covers(f, h.Revision) || s.conn.fragments[f.id] != nil {
-			p.need = due
+			p.need, coversAll = due, false
 			s.conn.wantProgress = s.conn.wantProgress || p.answered < p.asked // each answer raises the bound
 			continue
 		}
 		if fresh {
-			s.serveRound(f, h)
+			s.serveRound(f, h, round)
 		}
 		f.cursor = max(f.cursor, h.Revision)
 	}
-	for f := range s.conn.live.All() {
+	if coversAll {
+		s.caughtUp()
+	}
+	for f := range paced(s, s.conn.live.All()) {
 		s.settle(f)
 	}
-	if fresh && p.phase != noRound {
+	if fresh && inRound {
 		p.phase = noRound
 		if p.round < s.engine.progressCalls {
 			s.beginRound()
@@ -187,17 +203,17 @@ func (s *Stream) streamProgress(h wire.Header) {
 	}
 }
 
-func (s *Stream) serveRound(f *feed, h wire.Header) {
+func (s *Stream) serveRound(f *feed, h wire.Header, round uint64) {
 	p := &s.conn.progress
-	for sub := range f.subscribers.All() {
+	for sub := range paced(s, f.subscribers.All()) {
 		switch at := max(sub.position(), s.engine.untrustedProgress); {
-		case sub.progressCalls >= p.round:
+		case sub.progressCalls >= round:
 		case at > h.Revision: // progress never goes back
 			if at <= s.conn.head {
 				p.need = due
 			}
 		case sub.sink.Progress(h):
-			sub.progressCalls = p.round
+			sub.progressCalls = round
 		}
 	}
 }
@@ -208,9 +224,9 @@ func (s *Stream) passOnProgress(h wire.Header) {
 	if !s.engine.admitUntrusted(h.Revision) {
 		return
 	}
-	for f := range s.conn.live.All() {
+	for f := range paced(s, s.conn.live.All()) {
 		if s.conn.progress.covers(f, h.Revision) {
-			f.notify(h)
+			s.notify(f, h)
 		}
 	}
 }
@@ -223,12 +239,12 @@ func (s *Stream) feedProgress(f *feed, h wire.Header) {
 	}
 	if s.conn.dialect < wire.OldEtcd {
 		if s.engine.admitUntrusted(h.Revision) {
-			f.notify(h)
+			s.notify(f, h)
 		}
 		return
 	}
 	if h.Revision >= s.engine.untrustedProgress {
-		f.notify(h)
+		s.notify(f, h)
 	}
 	f.cursor = max(f.cursor, h.Revision)
 	s.settle(f)
@@ -243,8 +259,8 @@ func (e *Engine) admitUntrusted(revision int64) bool {
 	return true
 }
 
-func (f *feed) notify(h wire.Header) {
-	for sub := range f.subscribers.All() {
+func (s *Stream) notify(f *feed, h wire.Header) {
+	for sub := range paced(s, f.subscribers.All()) {
 		if sub.position() <= h.Revision {
 			sub.sink.Progress(h)
 		}

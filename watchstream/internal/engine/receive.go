@@ -1,19 +1,20 @@
 package engine
 
 import (
+	"math"
 	"slices"
-	"sort"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// Receive takes the next response of the gRPC stream. It neither keeps nor edits it,
-// and ignores one that is for no known watch.
+// Receive takes the next response of the gRPC stream. It keeps the events but never
+// edits them, and ignores a response that is for no known watch.
 func (s *Stream) Receive(r *pb.WatchResponse) {
-	if s.stopped || r == nil {
+	if s.over() || r == nil {
 		return
 	}
 	s.conn.responses++
@@ -38,6 +39,9 @@ func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 	case ends:
 		s.cancelled(f, r, h)
 	case f.state != live:
+		if f.sweep == sweeping {
+			f.sweep = needsSweep
+		}
 	case len(r.Events) > 0 || r.Fragment || s.conn.fragments[f.id] != nil:
 		s.events(f, r, h)
 	default:
@@ -47,8 +51,9 @@ func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 
 // cancelled takes the server's last word on f.
 func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h wire.Header) {
-	s.conn.byID.Delete(f.id)
+	s.conn.byID.Delete(r.WatchId)
 	if f.state != live {
+		s.sweep(f)
 		return
 	}
 	s.unlist(f)
@@ -58,18 +63,30 @@ func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h wire.Header) {
 	}
 	// etcd keeps a compacted watch, and answers no progress request, until it is cancelled.
 	s.queue.Cancel(f.id)
-	for sub := range f.subscribers.All() {
-		// A twin that is further on than the feed's start may have lost nothing.
-		if at := sub.position(); at <= f.from || at+1 < r.CompactRevision {
-			s.engine.end(sub, Ending{Header: h.At(0), CompactRevision: r.CompactRevision, Reason: r.CancelReason})
+	// A twin that is further on than the feed's start may have lost nothing.
+	lost := max(f.from, r.CompactRevision-2)
+	s.endUpTo(f, lost, Ending{Header: h.At(0), CompactRevision: r.CompactRevision, Reason: r.CancelReason})
+}
+
+// endUpTo ends the subscribers of f, which is gone, that are no further on than lost. The
+// others begin again.
+func (s *Stream) endUpTo(f *feed, lost int64, ending Ending) {
+	lowest := int64(math.MaxInt64)
+	for sub := range paced(s, f.subscribers.All()) {
+		if at := sub.position(); at <= lost {
+			s.engine.end(sub, ending)
+		} else {
+			lowest = min(lowest, at)
 		}
 	}
-	s.engine.requeue(f)
+	f.cursor = lowest
+	s.engine.requeue(f, displaced)
 }
 
 func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	held := s.conn.fragments[f.id]
 	if !wellFormed(held, r.Events) {
+		s.cancel(f)
 		s.engine.endAll(f, Ending{Header: h.At(0), Err: errMalformed})
 		return
 	}
@@ -80,10 +97,48 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	if len(events) == 0 {
 		return
 	}
-	s.deliver(f, events, h)
-	if s.proxyMaySkip(events, h) {
-		s.engine.requeue(f)
+	good, ending := s.vet(f, events, h)
+	if len(good) > 0 {
+		s.deliver(f, good, h)
 	}
+	switch {
+	case f.state != live || s.over():
+	case len(good) < len(events):
+		s.cancel(f)
+		s.endUpTo(f, events[len(good)].Kv.ModRevision-1, ending)
+	case s.proxyMaySkip(events, h):
+		s.cancel(f)
+		s.engine.requeue(f, displaced)
+	default:
+		s.settle(f)
+	}
+	s.delivering = nil
+}
+
+// vet returns the whole revisions before the first event that may not be delivered, and why not.
+func (s *Stream) vet(f *feed, events []*mvccpb.Event, h wire.Header) ([]*mvccpb.Event, Ending) {
+	limit := s.engine.config.MaxEventSize
+	// etcd leaves out a previous value that it has compacted. Where that comes of a pause or a
+	// reconnect, the caller could not know that the key had one.
+	needsPrev := f.spec.PrevKV && f.origin >= displaced && f.cursor < f.createdAt && s.engine.history.ClusterID != 0
+	if limit == 0 && !needsPrev {
+		return events, Ending{}
+	}
+	for _, ev := range events {
+		ending, revision := Ending{Header: h.At(0)}, ev.Kv.ModRevision
+		switch size := wire.Size(ev); {
+		case revision <= f.cursor:
+			continue
+		case limit > 0 && size > limit:
+			ending.Err = wire.EventTooLarge(size, limit)
+		case needsPrev && revision <= f.createdAt && ev.PrevKv == nil && ev.Kv.CreateRevision != revision:
+			ending.CompactRevision = revision
+		default:
+			continue
+		}
+		return events[:batch.FirstAfter(events, revision-1)], ending
+	}
+	return events, Ending{}
 }
 
 // proxyMaySkip reports whether events may be only the first batch of a catch-up through
@@ -122,7 +177,7 @@ func (s *Stream) reassemble(f *feed, events []*mvccpb.Event, more bool) []*mvccp
 	}
 	whole := 0
 	if !f.spec.Fragment || f.catchingUp() {
-		whole = firstAfter(events, events[len(events)-1].Kv.ModRevision-1)
+		whole = batch.FirstAfter(events, events[len(events)-1].Kv.ModRevision-1)
 	}
 	if whole == 0 {
 		s.conn.fragments[f.id] = events
@@ -132,26 +187,16 @@ func (s *Stream) reassemble(f *feed, events []*mvccpb.Event, more bool) []*mvccp
 	return events[:whole]
 }
 
-// firstAfter returns the index of the first event above revision.
-func firstAfter(events []*mvccpb.Event, revision int64) int {
-	if events[0].Kv.ModRevision > revision {
-		return 0
-	}
-	return sort.Search(len(events), func(i int) bool { return events[i].Kv.ModRevision > revision })
-}
-
 func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 	// The header of a catch-up batch has the store's revision, which may be far ahead.
 	last := events[len(events)-1].Kv.ModRevision
-	s.engine.config.batches++
-	s.batch = Batch{Header: h.At(last), Events: events, Serial: s.engine.config.batches}
-	for sub := range f.subscribers.All() {
-		if !sub.offer(&s.batch) {
-			s.engine.pause(sub)
+	b := &batch.Batch{Header: h.At(last), Events: events}
+	s.delivering = f
+	for sub := range paced(s, f.subscribers.All()) {
+		if !sub.offer(b) {
+			s.engine.pause(sub, b)
 		}
 	}
-	s.batch = Batch{}
 	f.cursor = max(f.cursor, last)
 	s.engine.freeSlot(f)
-	s.settle(f)
 }

@@ -9,46 +9,65 @@ import (
 // go first, and the bound is what keeps them from doing so for ever.
 const maxTake = control.Window / 2
 
+// firstID is not 1, so that a server that counts for itself cannot pass for one that echoes.
+const firstID = 100
+
+// purpose is what a create request is sent for.
+type purpose uint8
+
+const (
+	probe       purpose = iota // to be refused. If it has a feed, that waits for the store's revision.
+	fromCursor                 // to make a watch with a start revision
+	fromPresent                // to make one without
+	barrier                    // to have the id of the feed's primary refused
+)
+
 // create is a create request that awaits its answer.
 type create struct {
-	feed *feed // nil for a probe
-	id   int64 // 0 where the server chooses
-	mark control.Mark
+	feed    *feed
+	purpose purpose
+	id      int64 // 0 where the server chooses
+	mark    control.Mark
 	// head and round are connection.head and progress.round when it was sent.
 	head  int64
 	round uint64
-	// fromNow is set if it has no start revision, and barrier if it repeats an id.
-	fromNow, barrier bool
 }
 
 // Take appends the next requests to buf. The driver must send them in order, and
 // call again until it gets none.
 func (s *Stream) Take(buf []wire.Request) []wire.Request {
-	if s.stopped {
+	if s.over() {
 		return buf
 	}
 	c := &s.conn
 	if c.dialect == wire.Unknown {
 		if c.inflight.Len() == 0 {
-			buf = append(buf, s.sendProbe())
+			buf = append(buf, s.sendProbe(nil))
 		}
 		return buf
 	}
 	s.bequeath()
 	for n := 0; n < maxTake && s.mayCreate() && s.queue.NextCreate() != nil; n++ {
-		buf = append(buf, s.sendCreate(s.queue.NextCreate()))
+		f := s.queue.NextCreate()
+		s.dequeue(f)
+		if f.sweep == noSweep && s.engine.home(f) != s { // more is known of the store now
+			s.engine.restart(f)
+		} else {
+			buf = append(buf, s.sendCreate(f))
+		}
 	}
 	for n := 0; n < maxTake && s.queue.CancelReady(); n++ {
 		buf = append(buf, wire.Request{Kind: wire.Cancel, ID: s.queue.TakeCancel()})
 	}
 	if s.wantsProbe() && s.mayCreate() {
-		buf = append(buf, s.sendProbe())
+		buf = append(buf, s.sendProbe(nil))
 	}
 	if c.wantProgress {
 		c.wantProgress = false
 		c.progress.asked++
 		buf = append(buf, wire.Request{Kind: wire.Progress})
 	}
+	s.engine.flush()
 	return buf
 }
 
@@ -70,56 +89,73 @@ func (s *Stream) newID() int64 {
 	if s.conn.dialect < wire.OldEtcd {
 		return 0
 	}
-	s.conn.lastID++
-	return s.conn.lastID
+	s.conn.usedIDs++
+	return firstID + s.conn.usedIDs
 }
 
 func (s *Stream) sent(c create) {
 	c.mark, c.head, c.round = s.queue.Mark(), s.conn.head, s.conn.progress.round
 	s.conn.inflight.Push(c)
 	s.conn.wantAnswer = false
+	if c.feed != nil {
+		c.feed.state = creating
+		s.conn.creating++
+	}
 }
 
-func (s *Stream) sendProbe() wire.Request {
+func (s *Stream) sendProbe(waiting *feed) wire.Request {
 	id := s.newID()
-	s.sent(create{id: id})
+	s.sent(create{feed: waiting, id: id})
 	return wire.Probe(id)
 }
 
 func (s *Stream) sendCreate(f *feed) wire.Request {
-	s.dequeue(f)
-	f.state, f.progressBefore = creating, s.conn.progress.asked
-
-	// A watch that starts above the store's revision silences progress for the whole
-	// stream. So a feed that may be up to date asks for the present, and is sent again
-	// with its start revision if the answer shows that the store has moved on.
-	etcd := s.conn.dialect == wire.Etcd
-	c := create{feed: f, fromNow: f.from == now || (etcd && f.from >= s.conn.head)}
-
-	if c.fromNow && s.shares() {
-		if p := s.primaryOf(f); p == nil {
+	c := create{feed: f, purpose: s.purposeOf(f)}
+	switch p := s.primaryOf(f); {
+	case c.purpose == probe:
+		return s.sendProbe(f)
+	case f.sweep != noSweep:
+		c.id = f.id
+	case c.purpose == fromPresent && p != nil && f.origin == watched && s.takesBarriers():
+		c.id, c.purpose = p.id, barrier
+	default:
+		c.id = s.newID()
+		if c.purpose == fromPresent && p == nil && s.shares() {
 			s.promote(f)
-		} else if etcd && f.origin == watched {
-			c.id, c.barrier = p.id, true
 		}
 	}
-	if !c.barrier {
-		c.id = s.newID()
-	}
-	f.id = c.id
+	f.id, f.progressBefore = c.id, s.conn.progress.asked
 	s.sent(c)
 
-	r := wire.Request{Kind: wire.Create, ID: c.id, Spec: f.wireSpec()}
-	if !c.fromNow {
-		r.Start = f.from + 1
+	r := wire.Request{Kind: wire.Create, ID: c.id, Spec: f.spec}
+	r.Spec.Fragment = r.Spec.Fragment || (f.fragments && f.origin >= refill)
+	if c.purpose == fromCursor {
+		r.Start = s.start(f)
 	}
 	return r
 }
 
-// wireSpec is the spec as it is sent. A refill asks for fragments, because what piled
-// up during its pause may be more than a message, or the budget, can hold.
-func (f *feed) wireSpec() wire.Spec {
-	spec := f.spec
-	spec.Fragment = spec.Fragment || f.origin >= refill
-	return spec
+func (s *Stream) purposeOf(f *feed) purpose {
+	c := &s.conn
+	switch {
+	// A watch that starts above the store's revision silences progress for the whole
+	// stream. So a feed that may be up to date asks for the present, and is sent again
+	// with its start revision if the answer shows that the store has moved on.
+	case f.from == now || (c.dialect == wire.Etcd && f.from >= c.head):
+		return fromPresent
+	// A quiet stream's head may be long out of date, and hide how much there is to fetch.
+	case f.origin == watched && f.from >= 0 && s == s.engine.live && !c.live.Empty() && c.dialect >= wire.OldEtcd && !c.probeLogged:
+		return probe
+	default:
+		return fromCursor
+	}
+}
+
+// start returns the revision to ask for. An old etcd silently skips a delete at the very revision
+// that it has compacted, so a feed that continues there asks for one more, to be told.
+func (s *Stream) start(f *feed) int64 {
+	if s.conn.dialect == wire.OldEtcd && f.origin >= displaced && f.from > 0 {
+		return f.from
+	}
+	return f.from + 1
 }

@@ -20,6 +20,10 @@ func (s *Stream) primaryOf(f *feed) *feed {
 
 func (s *Stream) shares() bool { return s.engine.config.Share && s.conn.dialect >= wire.OldEtcd }
 
+func (s *Stream) takesBarriers() bool {
+	return s.conn.dialect == wire.Etcd && s.conn.ids != ignored && !s.conn.noBarriers
+}
+
 func (s *Stream) promote(f *feed) {
 	s.conn.primaries.Set(hash(f.spec), f)
 }
@@ -32,24 +36,29 @@ func (s *Stream) demote(f *feed) {
 
 // join acts on a barrier that the server passed at the revision in h.
 func (s *Stream) join(f *feed, h wire.Header) {
-	p := s.primaryOf(f)
-	if p == nil || p.state != live || (f.from != now && max(h.Revision, p.cursor) > f.from) {
-		if next := s.engine.requeue(f); next != nil {
-			next.origin = max(next.origin, afterBarrier)
+	if p := s.primaryOf(f); p != nil && p.state == live && (f.from == now || max(h.Revision, p.cursor) <= f.from) {
+		// Later events may have overtaken the answer. A joiner can do without them, as
+		// they were written while its Watch call was still running.
+		h.Revision = max(h.Revision, p.cursor)
+		if s.open(f, h); !s.over() {
+			f.cursor = max(f.cursor, h.Revision)
+			s.merge(f, p)
 		}
-		return
 	}
-	// Later events may have overtaken the answer. A joiner can do without them, as
-	// they were written while its Watch call was still running.
-	s.open(f, h.At(max(h.Revision, p.cursor)))
-	s.merge(f, p)
+	s.engine.requeue(f, measured) // whoever is left
 }
 
-// settle merges the live feed f into its primary, or makes it the primary, once it
-// has caught up. Until then it would hold its twins back, and expose them to compaction.
+// settle finds a place for the live feed f once it has caught up: on the live stream, and
+// there in its primary, or as the primary. Until then it would hold others back, and expose
+// its twins to compaction.
 func (s *Stream) settle(f *feed) {
-	s.inherit(f)
-	if f.state != live || f.cursor < f.createdAt || f.cursor > s.conn.head || !s.shares() {
+	if f.state != live || f.cursor < f.createdAt || s.over() {
+		return
+	}
+	if s != s.engine.live && s.passOn(f) {
+		return
+	}
+	if f.cursor > s.conn.head || !s.shares() {
 		return
 	}
 	switch p := s.primaryOf(f); {
@@ -64,7 +73,11 @@ func (s *Stream) settle(f *feed) {
 }
 
 func (s *Stream) merge(f, primary *feed) {
-	for sub := range f.subscribers.All() {
+	for sub := range paced(s, f.subscribers.All()) {
+		if primary.state != live { // its own subscribers have all left meanwhile
+			s.conn.progress.need = due
+			return
+		}
 		s.engine.move(sub, primary)
 	}
 }

@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"slices"
-
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
@@ -31,13 +29,19 @@ type Stream struct {
 	driver  Driver
 	attempt int
 	watches int
-	stopped bool
+	// leaving is set on a retired stream whose feeds are to be handed over.
+	leaving bool
+	// idleVisits counts the calls of Probe since it last had a watch.
+	idleVisits int
+	// failure is set once its watches are being ended, and stopped once it has none.
 	failure error
+	stopped bool
 
 	queue  control.Queue[feed, *feed]
 	unsent collection.Table[uint64, *feed] // by unsentKey
 	conn   connection
-	batch  Batch // reused for each delivery
+	// delivering is the feed whose batch is being handed out, or nil.
+	delivering *feed
 }
 
 // connection is what a stream knows that holds only for one gRPC stream. The zero
@@ -45,8 +49,11 @@ type Stream struct {
 type connection struct {
 	dialect wire.Dialect
 	// head is the highest revision that the server has shown.
-	head   int64
-	lastID int64
+	head    int64
+	usedIDs int64
+	ids     idPolicy
+	// noBarriers is set once the server has refused one in words that we do not know.
+	noBarriers bool
 	// answers counts the responses that answered a create.
 	responses, answers uint64
 	// probeLogged is set if the server may have logged the last probe.
@@ -60,6 +67,7 @@ type connection struct {
 	// ticking is what NeedsTick last told the driver.
 	ticking  bool
 	inflight collection.FIFO[create] // in the order of their answers
+	creating int                     // how many of them have a feed
 
 	live      feedList
 	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
@@ -70,6 +78,8 @@ type connection struct {
 	// heirs has those of the live feeds, and bequests is how many more feeds are to get one.
 	heirs    collection.Table[*feed, *heir]
 	bequests int
+	// sweeps may be on the control queue, and hold only for this connection.
+	sweeps []*feed
 }
 
 // Attempt returns how many streams in a row had their token refused before this
@@ -88,7 +98,11 @@ func (s *Stream) Status(st *health.Status) {
 // its log for every probe gets only one in probesPerNoisyProbe.
 func (s *Stream) Probe() {
 	c := &s.conn
-	if s.stopped || c.inflight.Len() > 0 {
+	if s.watches == 0 {
+		s.idleVisits++
+		s.engine.flush()
+	}
+	if s.over() || c.inflight.Len() > 0 {
 		return
 	}
 	if kine := c.dialect == wire.Foreign && s.engine.history.ClusterID == 0; kine || c.probeLogged {
@@ -118,53 +132,33 @@ func (e *Engine) permitted(spec wire.Spec) {
 // Disconnect says that the gRPC stream has ended, and that neither [Stream.Take] nor
 // [Stream.Receive] will be called for it again. Every feed is queued to resume.
 func (s *Stream) Disconnect() {
-	if s.stopped {
+	e := s.engine
+	if s.over() {
 		return
 	}
-	// A retired stream's feeds go to the current one, as they must resume anyway.
-	retired := s != s.engine.current
-	for f := s.takeFeed(retired); f != nil; f = s.takeFeed(retired) {
-		s.engine.requeue(f)
+	why := displaced
+	if s == e.live {
+		why = resumed
 	}
-	s.queue.DropCancels()
-	s.conn = connection{}
-	s.engine.flush()
-}
-
-// RejectOversized ends with err the watches that are to blame for a message of the given
-// size, and reports whether there are any. Call it just before [Stream.Disconnect].
-//
-// Those are the creates in flight that have that size, or failing that the refills:
-// they alone get larger responses than they would from the stock client.
-func (s *Stream) RejectOversized(size int, err error) bool {
-	var blamed []*feed
-	for c := range s.conn.inflight.All() {
-		if f := c.feed; f != nil && f.spec.CouldHaveSize(size) {
-			blamed = append(blamed, f)
+	s.conn.dialect = wire.Unknown // which keeps others from using the connection meanwhile
+	for f := s.conn.live.Front(); f != nil && !s.over(); f = s.conn.live.Front() {
+		s.unlist(f)
+		e.requeue(f, why)
+		e.pace()
+	}
+	// A retired stream's feeds go elsewhere, as they must resume anyway.
+	for !s.over() {
+		f := s.takeFeed(s.retired())
+		if f == nil {
+			s.queue.DropCancels()
+			s.dropSweeps()
+			s.conn = connection{}
+			break
 		}
+		e.requeue(f, watched)
+		e.pace()
 	}
-	if len(blamed) == 0 {
-		blamed = slices.DeleteFunc(slices.Collect(s.conn.live.All()), func(f *feed) bool { return !f.catchingUp() })
-	}
-	for _, f := range blamed {
-		s.engine.endAll(f, Ending{Err: err})
-	}
-	return len(blamed) > 0
-}
-
-// Fail ends the stream's watches with err, about limit at a time, and reports whether
-// any are left. Neither [Stream.Take] nor [Stream.Receive] may be called again.
-func (s *Stream) Fail(err error, limit int) (more bool) {
-	if s.stopped {
-		return false
-	}
-	s.engine.retire(s)
-	s.failure = err
-	for goal := max(0, s.watches-limit); s.watches > goal; {
-		s.engine.endAll(s.takeFeed(true), Ending{Err: err})
-	}
-	s.engine.flush()
-	return !s.stopped
+	e.flush()
 }
 
 // takeFeed makes one of the stream's feeds gone, without a request, and returns it
@@ -175,30 +169,29 @@ func (s *Stream) takeFeed(unsentToo bool) *feed {
 		return f
 	}
 	for s.conn.inflight.Len() > 0 {
-		if f := s.conn.inflight.Pop().feed; f != nil {
-			if f.subscribers.Empty() {
+		if f := s.takeCreate().feed; f != nil {
+			if f.size == 0 {
 				s.engine.config.Counters.CancelsCoalesced++
 			}
 			s.demote(f)
-			f.state = gone
 			return f
 		}
 	}
 	if f := s.queue.NextCreate(); f != nil && unsentToo {
 		s.dequeue(f)
-		f.state = gone
 		return f
 	}
 	return nil
 }
 
+// over reports whether the stream takes no more responses and sends no more requests.
+func (s *Stream) over() bool { return s.stopped || s.failure != nil }
+
 // flush stops the stream if it has no use left, and wakes its sender if it has work.
 func (s *Stream) flush() {
-	// The current stream outlasts paused watches, to notice a rollback for them.
-	guardsPaused := s == s.engine.current && !s.engine.pauses.parked.Empty()
 	switch {
 	case s.stopped:
-	case s.watches == 0 && !guardsPaused:
+	case s.watches == 0 && !s.wanted():
 		s.stop()
 	default:
 		s.wake()
@@ -213,10 +206,10 @@ func (s *Stream) wake() {
 
 // stop ends the gRPC stream, which frees every watch on the server at once.
 func (s *Stream) stop() {
-	for s.takeFeed(false) != nil { //nolint:revive // taking them counts their cancels
-	}
+	s.engine.config.Counters.CancelsCoalesced += uint64(s.conn.creating)
+	s.conn.inflight, s.conn.creating = collection.FIFO[create]{}, 0
 	s.queue.DropCancels()
-	s.conn = connection{}
+	s.dropSweeps()
 	s.stopped = true
 	s.engine.forget(s)
 	s.driver.Stop(s.failure)

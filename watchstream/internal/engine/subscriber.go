@@ -3,8 +3,7 @@ package engine
 import (
 	"math"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
-
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -28,18 +27,23 @@ type Subscriber struct {
 	heir bool
 }
 
-// Key returns the key that sub watches. It must not have ended.
-func (sub *Subscriber) Key() string { return sub.feed.spec.Key }
+// Key returns the key that sub watches, or "" if it has ended.
+func (sub *Subscriber) Key() string {
+	if sub.feed == nil {
+		return ""
+	}
+	return sub.feed.spec.Key
+}
 
 // position is the revision up to which sub has everything that it needs.
 func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.cursor) }
 
 // offer gives sub what it lacks of b, and reports false if its sink refuses that.
-func (sub *Subscriber) offer(b *Batch) bool {
+func (sub *Subscriber) offer(b *batch.Batch) bool {
 	if sub.cursor >= b.Header.Revision {
 		return true
 	}
-	if !sub.sink.Deliver(b, firstAfter(b.Events, sub.cursor)) {
+	if !sub.sink.Deliver(b, batch.FirstAfter(b.Events, sub.cursor)) {
 		return false
 	}
 	sub.cursor = b.Header.Revision
@@ -50,22 +54,15 @@ func (sub *Subscriber) offer(b *Batch) bool {
 type Sink interface {
 	// Open says that the server has the watch. It comes first and once, unless End does.
 	Open(wire.Header)
-	// Deliver offers b.Events[from:], which it must copy and not keep. If it reports
+	// Deliver offers b.Events[from:], which it may keep but not edit. If it reports
 	// false, the subscriber is paused before them until [Engine.Resume].
-	Deliver(b *Batch, from int) bool
+	Deliver(b *batch.Batch, from int) bool
+	// Full reports whether Deliver would report false.
+	Full() bool
 	// Progress offers a progress notice, and reports whether it was taken.
 	Progress(wire.Header) bool
 	// End is the last call.
 	End(Ending)
-}
-
-// Batch is the events of one or more whole revisions, in order.
-type Batch struct {
-	// Header has the revision of the last event.
-	Header wire.Header
-	Events []*mvccpb.Event
-	// Serial tells the batch from all others, for the sinks that are given the same one.
-	Serial uint64
 }
 
 // Ending says why a subscriber ended.

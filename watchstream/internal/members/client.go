@@ -5,7 +5,6 @@ package members
 import (
 	"context"
 	"errors"
-	"math"
 	"sync"
 	"time"
 
@@ -28,17 +27,6 @@ type Client struct {
 	newNetwork func(*monitor) network
 	// streamOptions are the call options of a watch stream.
 	streamOptions []grpc.CallOption
-}
-
-// MaxSendSize returns the size of the largest request that a stream may send.
-func (c *Client) MaxSendSize() int {
-	size := math.MaxInt32
-	for _, opt := range c.streamOptions {
-		if limit, ok := opt.(grpc.MaxSendMsgSizeCallOption); ok {
-			size = limit.MaxSendMsgSize
-		}
-	}
-	return size
 }
 
 // Watchers of the same client, with the same timing, share one monitor. So a program that

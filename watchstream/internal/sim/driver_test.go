@@ -28,6 +28,7 @@ type driver struct {
 	record                  health.Stream
 	session                 uint64
 	awake, ticking, stopped bool
+	busy, sending, mustMove bool
 }
 
 func (d *driver) Wake()        { d.awake = true }
@@ -45,7 +46,8 @@ func (d *driver) connect(home health.ID) {
 		member = memberOf(home)
 	}
 	d.session++
-	d.awake, d.ticking = true, false
+	d.mustMove = false
+	d.awake, d.ticking, d.sending = true, false, true
 	d.conn = &conn{
 		sim: d.sim, member: member, dialect: d.sim.dialects[member], token: d.sim.store.token,
 		announced: map[int64]bool{}, early: map[int64][]*pb.WatchResponse{}, usedIDs: map[int64]bool{},
@@ -53,30 +55,48 @@ func (d *driver) connect(home health.ID) {
 }
 
 func (d *driver) reconnect() {
-	d.stream.Disconnect()
-	d.connect("")
+	d.move("")
+}
+
+func (d *driver) move(to health.ID) {
+	d.own(func() {
+		d.sending = false
+		d.stream.Disconnect()
+		d.connect(to)
+	})
+}
+
+// own runs f as the stream's own goroutine, unless that is in the middle of a pass.
+func (d *driver) own(f func()) bool {
+	if d.busy {
+		return false
+	}
+	d.busy = true
+	f()
+	d.busy = false
+	return true
 }
 
 func (d *driver) fail() {
-	for d.stream.Fail(errFatal, 2) {
-		d.sim.cancel()
-	}
+	d.sim.failed = true
+	d.own(func() { d.stream.Fail(errFatal) })
 }
 
 func (d *driver) take() bool {
-	if !d.awake {
+	if !d.awake || !d.sending {
 		return false
 	}
+	d.awake = false
 	requests := d.stream.Take(nil)
 	for _, r := range requests {
 		d.conn.accept(r.Proto())
 	}
-	d.awake, d.ticking = len(requests) > 0, d.stream.NeedsTick() || d.ticking
+	d.awake, d.ticking = d.awake || len(requests) > 0, d.stream.NeedsTick() || d.ticking
 	return true
 }
 
 func (d *driver) tick() bool {
-	if !d.ticking || d.stopped {
+	if !d.ticking || !d.sending || d.stopped {
 		return false
 	}
 	d.stream.Tick()
@@ -86,7 +106,11 @@ func (d *driver) tick() bool {
 
 func (d *driver) receive() bool {
 	c := d.conn
-	if d.stopped || d.sim.network.faults[c.member] == deadLink {
+	if d.mustMove && !d.stopped && !d.busy {
+		d.move(d.sim.network.route.Home)
+		return true
+	}
+	if d.stopped || d.busy || d.sim.network.faults[c.member] == deadLink {
 		return false
 	}
 	if len(c.responses) == 0 {
@@ -97,8 +121,7 @@ func (d *driver) receive() bool {
 	if r.Created {
 		c.unanswered--
 	}
-	d.stream.Receive(r)
-	return true
+	return d.own(func() { d.stream.Receive(r) })
 }
 
 // broke ends a session on which the server has met a request that is too large.
@@ -107,7 +130,10 @@ func (d *driver) broke() bool {
 		return false
 	}
 	d.sim.reached["oversized"]++
-	if !d.stream.RejectOversized(d.conn.oversized, errOversized) {
+	var found bool
+	d.sending = false
+	d.own(func() { found = d.stream.RejectOversized(d.conn.oversized, errOversized) })
+	if !found && !d.stopped {
 		d.sim.failf("no watch was found for a request of %d bytes", d.conn.oversized)
 	}
 	d.reconnect()

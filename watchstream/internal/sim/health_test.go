@@ -32,7 +32,7 @@ type network struct {
 	endpoints []string
 	faults    []fault
 	checks    []health.Check // in flight
-	// staleRead is set if the last quorum read was stale. Two in a row never are.
+	// staleRead is set if the last audit was stale. Two in a row never are.
 	staleRead bool
 }
 
@@ -41,12 +41,17 @@ func memberID(member int) health.ID { return health.ID(strconv.Itoa(member)) }
 func memberOf(id health.ID) int { return int(id[0] - '0') }
 
 func (s *sim) startHealth() {
+	s.network = network{}
 	n := &s.network
 	n.health = health.New(health.Config{Reach: health.AllCalls, Timeout: stallTimeout, Refresh: 5 * time.Second, Rand: s.rng})
 	n.faults = make([]fault, len(s.dialects))
 	for i := range s.dialects {
 		n.endpoints = append(n.endpoints, string(memberID(i)))
 		n.health.Connected(health.Conn{ID: memberID(i), Endpoint: n.endpoints[i]})
+	}
+	for _, d := range s.drivers {
+		d.record = health.Stream{}
+		n.health.Add(&d.record)
 	}
 }
 
@@ -104,8 +109,7 @@ func (d *driver) obey(o health.Order) {
 		d.stream.RolledBack(o.History, o.Err)
 	case health.Move:
 		d.sim.reached["move"]++
-		d.stream.Disconnect()
-		d.connect(d.sim.network.route.Home)
+		d.mustMove = true
 	case health.Report:
 	}
 }
@@ -139,6 +143,9 @@ func (s *sim) answer(c health.Check, member int) health.Answer {
 		return health.Answer{Outcome: health.Refused}
 	case c.Kind == health.Quorum:
 		st.applied[member] = st.rev
+		if c.Stream == nil {
+			break
+		}
 		if n.staleRead = !n.staleRead && s.faulty && s.chance(30); n.staleRead {
 			s.reached["stale read"]++
 			return health.Answer{Outcome: health.Answered, ClusterID: st.id, Revision: 1}
@@ -151,7 +158,7 @@ func (s *sim) answer(c health.Check, member int) health.Answer {
 func (s *sim) outlast() {
 	n := &s.network
 	sick := slices.IndexFunc(n.faults, func(f fault) bool { return f != working })
-	if sick < 0 || !s.chance(30) {
+	if sick < 0 || s.interrupted || !s.chance(30) {
 		return
 	}
 	s.write()
@@ -167,7 +174,7 @@ func (s *sim) outlast() {
 // rollBack restores an earlier revision under the same cluster id. Nothing is written until
 // health has had its time, as no client can notice a rollback that writes have made up for.
 func (s *sim) rollBack() {
-	if (s.dialects[0] == wire.Foreign && !s.proxy) || len(s.drivers) == 0 || !s.chance(30) {
+	if (s.dialects[0] == wire.Foreign && !s.proxy) || len(s.drivers) == 0 || s.interrupted || !s.chance(30) {
 		return
 	}
 	s.calmly(func() {

@@ -54,7 +54,10 @@ type serverWatch struct {
 	id          int64
 	spec        wire.Spec
 	start, next int64
+	createdAt   int64
 	compacted   bool
+	// exposed is set if a caller has itself asked to start there, and so to meet etcd's own fault.
+	exposed bool
 }
 
 // conn is one gRPC stream, and the server's state for it.
@@ -130,6 +133,9 @@ func (c *conn) read() bool {
 	return true
 }
 
+// ignoresIDs is true of etcd 3.3.
+func (c *conn) ignoresIDs() bool { return c.dialect == wire.OldEtcd && c.sim.seed%2 == 0 }
+
 func (c *conn) find(id int64) int {
 	return slices.IndexFunc(c.watches, func(w *serverWatch) bool { return w.id == id })
 }
@@ -144,11 +150,14 @@ func (c *conn) refusal(r *pb.WatchCreateRequest) string {
 		return rpctypes.ErrGRPCInvalidAuthToken.Error()
 	case string(r.Key) == forbiddenKey:
 		return rpctypes.ErrGRPCPermissionDenied.Error()
-	case c.find(r.WatchId) >= 0 && r.WatchId != 0:
+	case c.find(r.WatchId) >= 0 && r.WatchId != 0 && !c.ignoresIDs():
 		if c.dialect != wire.Etcd {
 			c.sim.failf("old etcd got the id of a live watch, which a refusal would mute")
 		}
 		c.sim.reached["barrier"]++
+		if c.sim.seed%7 == 0 {
+			return "that id is taken"
+		}
 		return "mvcc: duplicate watch ID provided on the WatchStream"
 	}
 	return ""
@@ -164,15 +173,18 @@ func (c *conn) create(r *pb.WatchCreateRequest) {
 		return
 	}
 	w := &serverWatch{id: r.WatchId, start: r.StartRevision, next: r.StartRevision, spec: wire.Spec{
-		Key: string(r.Key), End: string(r.RangeEnd), Fragment: r.Fragment, ProgressNotify: r.ProgressNotify,
+		Key: string(r.Key), End: string(r.RangeEnd), PrevKV: r.PrevKv, Fragment: r.Fragment, ProgressNotify: r.ProgressNotify,
 		FilterPut:    slices.Contains(r.Filters, pb.WatchCreateRequest_NOPUT),
 		FilterDelete: slices.Contains(r.Filters, pb.WatchCreateRequest_NODELETE),
 	}}
-	if c.dialect == wire.Foreign {
+	w.createdAt, w.exposed = c.rev(), c.sim.starts[w.start]
+	if c.dialect == wire.Foreign || c.ignoresIDs() {
 		w.id = c.nextID
 		c.nextID++
 	}
-	if c.usedIDs[w.id] {
+	if w.spec.FilterPut && w.spec.FilterDelete {
+		c.sim.reached["sweep"]++
+	} else if c.usedIDs[w.id] {
 		c.sim.failf("id %d was used twice on a stream", w.id)
 	}
 	c.usedIDs[w.id] = true
@@ -237,7 +249,7 @@ func (c *conn) sync() bool {
 			return true
 		}
 		upTo := min(c.rev(), w.next+c.sim.rng.Int64N(8))
-		if events := c.sim.store.between(w.spec, w.next-1, upTo); len(events) > 0 {
+		if events := c.fetch(w, upTo); len(events) > 0 {
 			c.notify(w, events)
 			if c.sim.proxy && upTo < c.rev() { // it takes the header's revision for its position
 				c.sim.reached["proxy skip"]++
@@ -248,6 +260,22 @@ func (c *conn) sync() bool {
 		return true
 	}
 	return false
+}
+
+// fetch returns what etcd finds for w, which is less at the very revision that it has compacted.
+func (c *conn) fetch(w *serverWatch, upTo int64) (events []*mvccpb.Event) {
+	for _, ev := range c.sim.store.between(w.spec, w.next-1, upTo) {
+		atEdge := ev.Kv.ModRevision == c.sim.store.compacted && ev.Kv.ModRevision <= w.createdAt && w.start > 0 && c.dialect != wire.Foreign
+		switch {
+		case atEdge && c.dialect == wire.OldEtcd && ev.Type == mvccpb.DELETE && !w.exposed:
+			c.sim.reached["skipped delete"]++
+		case w.spec.PrevKV && !atEdge:
+			events = append(events, &mvccpb.Event{Type: ev.Type, Kv: ev.Kv, PrevKv: ev.Kv})
+		default:
+			events = append(events, ev)
+		}
+	}
+	return events
 }
 
 func (c *conn) notify(w *serverWatch, events []*mvccpb.Event) {

@@ -5,8 +5,10 @@ import (
 	"math"
 	"slices"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
@@ -23,7 +25,7 @@ type observer struct {
 
 	opened, over bool
 	// paused is set after it refused a batch, and full after it refused progress.
-	paused, full bool
+	paused, full, wasPaused bool
 	// stuck makes it refuse every batch.
 	stuck bool
 	// lost is the first revision that a rollback has just taken away, or 0.
@@ -68,10 +70,10 @@ func (o *observer) Open(h wire.Header) {
 	}
 }
 
-func (o *observer) Deliver(b *engine.Batch, from int) bool {
+func (o *observer) Deliver(b *batch.Batch, from int) bool {
 	o.checkActive()
 	if o.stuck || (o.sim.faulty && o.sim.chance(o.sim.pauseRate)) {
-		o.paused = true
+		o.paused, o.wasPaused = true, true
 		o.sim.reached["pause"]++
 		return false
 	}
@@ -82,11 +84,16 @@ func (o *observer) Deliver(b *engine.Batch, from int) bool {
 	last := got[len(got)-1].Kv.ModRevision
 	o.check(b.Header.Revision == last, "the header says %d and the last event %d", b.Header.Revision, last)
 	want := o.sim.store.between(o.spec, o.has, last)
-	o.check(slices.Equal(got, want), "got events %v, want %v", got, want)
+	for _, ev := range got {
+		o.check(!o.spec.PrevKV || ev.PrevKv != nil || o.revision > 0 && !o.wasPaused, "got %v without its previous value", ev)
+	}
+	o.check(slices.EqualFunc(got, want, func(a, b *mvccpb.Event) bool { return a.Kv == b.Kv }), "got events %v, want %v", got, want)
 	o.has, o.lastEvent = last, last
 	o.sim.reached["event"]++
 	return true
 }
+
+func (o *observer) Full() bool { return o.stuck }
 
 func (o *observer) Progress(h wire.Header) bool {
 	o.checkActive()
@@ -117,7 +124,9 @@ func (o *observer) End(e engine.Ending) {
 	st := o.sim.store
 	switch {
 	case e.CompactRevision != 0:
-		o.check(o.vague || o.has+1 < e.CompactRevision, "ended by a compaction at %d that took nothing from it", e.CompactRevision)
+		// At the very revision, etcd has lost previous values, and an old one may skip a delete.
+		edge := o.has+1 == e.CompactRevision && (o.spec.PrevKV || !o.sim.honest())
+		o.check(o.vague || edge || o.has+1 < e.CompactRevision, "ended by a compaction at %d that took nothing from it", e.CompactRevision)
 		o.sim.reached["compacted"]++
 	case errors.Is(e.Err, rpctypes.ErrPermissionDenied):
 		o.check(o.spec.Key == forbiddenKey, "got another watch's error")

@@ -12,6 +12,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -31,6 +33,11 @@ var (
 // opens, cancels, writes, responses and faults. Each schedule follows from its seed alone.
 func TestSimulation(t *testing.T) {
 	first, count := uint64(1), uint64(schedules)
+	if env := os.Getenv("SCHEDULES"); env != "" {
+		var err error
+		count, err = strconv.ParseUint(env, 10, 64)
+		require.NoError(t, err, "SCHEDULES")
+	}
 	if env := os.Getenv("SEED"); env != "" {
 		seed, err := strconv.ParseUint(env, 10, 64)
 		if err != nil {
@@ -46,6 +53,7 @@ func TestSimulation(t *testing.T) {
 	for _, what := range []string{
 		"event", "progress", "compacted", "pause", "barrier", "replaced", "renewal", "storm",
 		"move", "left", "stale read", "rolled back", "oversized", "proxy skip", "crowd",
+		"rest", "sweep", "catch-up stream", "hand-over",
 	} {
 		if count > 1 && reached[what] == 0 {
 			t.Errorf("no schedule reached %q", what)
@@ -66,17 +74,21 @@ type sim struct {
 	controlBias, pauseRate int
 	faulty                 bool // cleared to let the run come to rest
 
-	store     *store
-	config    engine.Config
-	engine    *engine.Engine
-	network   network
-	drivers   []*driver
-	observers []*observer
-	idle      bool
+	store       *store
+	config      engine.Config
+	engine      *engine.Engine
+	network     network
+	drivers     []*driver
+	observers   []*observer
+	starts      map[int64]bool // the revisions that callers have asked for
+	failed      bool           // a stream has, which may have ended hand-overs
+	idle        bool
+	steps       []func()
+	interrupted bool
 }
 
 func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
-	s := &sim{t: t, seed: seed, rng: rand.New(rand.NewPCG(seed, 0)), reached: reached, faulty: true}
+	s := &sim{t: t, seed: seed, rng: rand.New(rand.NewPCG(seed, 0)), reached: reached, faulty: true, starts: map[int64]bool{}}
 	s.dialects = pick(s, [][]wire.Dialect{
 		{wire.Etcd},
 		{wire.Etcd},
@@ -89,8 +101,9 @@ func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
 	s.createdWithoutRevision = s.dialects[0] == wire.Foreign && !s.proxy && s.chance(50)
 	s.controlBias, s.pauseRate = pick(s, []int{10, 50, 90}), pick(s, []int{0, 5, 30})
 	s.store = &store{id: 1, rev: 1, applied: slices.Repeat([]int64{1}, len(s.dialects))}
-	s.config = engine.Config{Share: s.chance(85), HasPassword: true}
-	s.engine = engine.New(&s.config, s)
+	s.config = engine.Config{Share: s.chance(85), HasPassword: true, Rest: s.interrupt}
+	s.config.Slice = pick(s, []int{1, 3, 256})
+	s.newEngine()
 	s.startHealth()
 	return s
 }
@@ -124,13 +137,12 @@ func (s *sim) run() {
 			}
 		}
 	}
-	var steps []func()
 	for _, step := range []struct {
 		weight int
 		act    func()
 	}{
 		{60, s.subscribe}, {25, s.cancel}, {60, s.write}, {40, s.apply}, {15, s.requestProgress}, {20, s.resume},
-		{6, s.compact}, {3, s.expireToken}, {1, s.replaceCluster}, {1, s.storm}, {1, s.crowd},
+		{6, s.compact}, {3, s.expireToken}, {1, s.replaceCluster}, {1, s.storm}, {1, s.crowd}, {2, s.replay},
 		{4, s.breakMember}, {2, s.outlast}, {1, s.rollBack},
 		{60, func() { s.stepHealth(s.network.health.Tick()) }},
 		{90, func() { s.answerCheck() }},
@@ -148,12 +160,25 @@ func (s *sim) run() {
 		{1, onStream((*driver).fail)},
 	} {
 		// Some runs have much of a thing and some none, which reaches more than an even mix.
-		steps = append(steps, slices.Repeat([]func(){step.act}, step.weight*pick(s, []int{1, 1, 1, 3})/pick(s, []int{1, 1, 2}))...)
+		s.steps = append(s.steps, slices.Repeat([]func(){step.act}, step.weight*pick(s, []int{1, 1, 1, 3})/pick(s, []int{1, 1, 2}))...)
 	}
 	for range stepsPerRun {
-		pick(s, steps)()
+		pick(s, s.steps)()
 	}
 	s.finish()
+}
+
+// interrupt is what other goroutines do while a long pass has let go of the mutex.
+func (s *sim) interrupt() {
+	if !s.faulty || s.interrupted {
+		return
+	}
+	s.interrupted = true
+	s.reached["rest"]++
+	for range s.rng.IntN(12) {
+		pick(s, s.steps)()
+	}
+	s.interrupted = false
 }
 
 func (s *sim) active() []*observer {
@@ -165,7 +190,7 @@ func (s *sim) subscribe() {
 	spec := pick(s, []wire.Spec{
 		{Key: "a"}, {Key: "a"}, {Key: "a"}, {Key: "b"}, {Key: "quiet"}, {Key: "quiet"}, {Key: "a", End: "d"},
 		{Key: "a", End: "d", Fragment: true}, {Key: "a", End: "d", FilterPut: true},
-		{Key: "c", ProgressNotify: true}, {Key: forbiddenKey},
+		{Key: "c", ProgressNotify: true}, {Key: "b", PrevKV: true}, {Key: forbiddenKey},
 	})
 	if s.chance(1) {
 		spec.Key = oversizedKey
@@ -176,7 +201,11 @@ func (s *sim) subscribe() {
 
 func (s *sim) watch(spec wire.Spec, revision int64) *observer {
 	o := &observer{sim: s, spec: spec, revision: revision, has: revision - 1, calledAt: slices.Min(s.store.applied)}
+	if s.idle { // as a Watcher forgets a group that has no watch
+		s.newEngine()
+	}
 	s.observers, s.idle = append(s.observers, o), false
+	s.starts[revision] = true
 	s.engine.Subscribe(&o.sub, o, spec, revision)
 	return o
 }
@@ -194,7 +223,7 @@ func (s *sim) cancel() {
 
 // storm opens more watches than the cancel window holds, and cancels them together.
 func (s *sim) storm() {
-	if !s.chance(5) || len(s.drivers) == 0 {
+	if s.interrupted || !s.chance(5) || len(s.drivers) == 0 {
 		return
 	}
 	s.reached["storm"]++
@@ -214,7 +243,7 @@ func (s *sim) storm() {
 
 // crowd pauses more watches than may catch up at once, and resumes them together.
 func (s *sim) crowd() {
-	if !s.chance(10) || !s.honest() {
+	if s.interrupted || !s.chance(10) || !s.honest() {
 		return
 	}
 	s.calmly(func() {
@@ -254,6 +283,52 @@ func (s *sim) crowd() {
 			o.checkComplete(false)
 			s.drop(o)
 		}
+	})
+}
+
+// replay opens a watch from long ago beside a live one. It must catch up on another stream, and
+// then come over.
+func (s *sim) replay() {
+	if s.interrupted || len(s.dialects) > 1 || !s.honest() || !s.chance(30) {
+		return
+	}
+	s.calmly(func() {
+		streamOf := func(end string) *driver {
+			for _, d := range s.drivers {
+				if slices.ContainsFunc(d.conn.watches, func(w *serverWatch) bool { return w.spec.End == end }) {
+					return d
+				}
+			}
+			return nil
+		}
+		s.resume()
+		s.rest()
+		current := s.watch(wire.Spec{Key: "a", End: "live"}, 0)
+		s.rest()
+		start := s.store.rev + 1
+		for range 20 {
+			s.writeKeys(3) // which the live stream does not hear of
+		}
+		old := s.watch(wire.Spec{Key: "a", End: "yesterday"}, start)
+		for range maxRestRounds {
+			if old.opened {
+				break
+			}
+			for _, d := range slices.Clone(s.drivers) {
+				_, _, _, _ = d.take(), d.conn.read(), d.conn.send(), d.receive()
+			}
+		}
+		if streamOf("yesterday") == streamOf("live") {
+			s.failf("a replay shares the live stream")
+		}
+		s.reached["catch-up stream"]++
+		if s.rest(); streamOf("yesterday") != streamOf("live") {
+			s.failf("a replay that has caught up was not handed over")
+		}
+		s.reached["hand-over"]++
+		old.checkComplete(false)
+		s.drop(old)
+		s.drop(current)
 	})
 }
 
@@ -298,8 +373,11 @@ func (s *sim) expireToken() { s.store.token++ }
 // replaceCluster gives the cluster another id. The history stays, so that a cursor
 // cannot tell: only the id does.
 func (s *sim) replaceCluster() {
-	if s.dialects[0] != wire.Foreign && s.chance(30) {
+	if s.dialects[0] != wire.Foreign && !s.interrupted && s.chance(30) {
 		s.store.id++
+		s.startHealth()
+		s.interrupted = true // all connections break at once
+		defer func() { s.interrupted = false }()
 		for _, d := range slices.Clone(s.drivers) {
 			d.reconnect()
 		}
@@ -365,10 +443,12 @@ func (s *sim) finish() {
 	for _, o := range s.active() {
 		o.checkComplete(false)
 	}
-	for _, d := range slices.Clone(s.drivers) {
-		d.stream.Refresh()
+	for range 2 { // a hand-over may have to wait for the first to bring its heir up to date
+		for _, d := range slices.Clone(s.drivers) {
+			d.stream.Refresh()
+		}
+		s.rest()
 	}
-	s.rest()
 	for _, o := range s.active() {
 		o.checkComplete(true)
 	}
@@ -402,6 +482,11 @@ func (s *sim) finish() {
 // checkServerWatches checks that the server holds the feeds and no more, and no twins.
 func (s *sim) checkServerWatches() {
 	total := 0
+	// Only the largest stream with a lapsed token may stay beside the live one.
+	inUse := slices.DeleteFunc(slices.Clone(s.drivers), func(d *driver) bool { return len(d.conn.watches) == 0 })
+	if len(inUse) > 2 && s.honest() && !s.failed {
+		s.failf("%d streams have watches, so some were never handed over", len(inUse))
+	}
 	for _, d := range s.drivers {
 		total += len(d.conn.watches)
 		var specs []wire.Spec
@@ -417,4 +502,16 @@ func (s *sim) checkServerWatches() {
 	}
 }
 
-func (s *sim) Idle() { s.idle = true }
+// host is the [engine.Host] of one engine.
+type host struct {
+	*sim
+	own *engine.Engine
+}
+
+func (s *sim) newEngine() {
+	h := &host{sim: s}
+	h.own = engine.New(&s.config, h)
+	s.engine = h.own
+}
+
+func (h *host) Idle() { h.idle = h.idle || h.engine == h.own }

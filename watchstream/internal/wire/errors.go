@@ -38,6 +38,15 @@ func StaleToken(err error) bool {
 		errors.Is(err, rpctypes.ErrUserEmpty) // auth was enabled after the stream opened
 }
 
+// Denied reports whether err is etcd's refusal of the user, or of its token.
+func Denied(err error) bool { return StaleToken(err) || errors.Is(err, rpctypes.ErrPermissionDenied) }
+
+// EventTooLarge returns the error for an event that is over the client's limit on messages.
+func EventTooLarge(size, limit int) error {
+	return status.Errorf(codes.ResourceExhausted, "watchstream: an event is larger than the client may receive "+
+		"(%d vs. %d bytes): raise MaxCallRecvMsgSize", size, limit)
+}
+
 // Code returns the gRPC code of err, also where etcd's client has turned it into an
 // error of its own.
 func Code(err error) codes.Code {
@@ -53,15 +62,19 @@ func FromLearner(err error) bool { return is(err, rpctypes.ErrGRPCNotSupportedFo
 // Retryable reports whether err, which ended a session, is of a kind that passes.
 // Before a stream has opened, errors also come from logging in.
 func Retryable(err error, opened, requiresLeader bool) bool {
+	// The code as it was sent comes first, since etcd's client has its own for each text.
+	sent := status.Code(err)
 	err = rpctypes.Error(err)
 	code := Code(err)
 	switch {
 	case errors.Is(err, rpctypes.ErrNoLeader):
 		return !opened && !requiresLeader
-	case code == codes.Unavailable || code == codes.Internal:
+	case sent == codes.Unavailable || code == codes.Unavailable || code == codes.Internal:
 		return true
-	case is(err, rpctypes.ErrGRPCWatchCanceled):
+	case is(err, rpctypes.ErrGRPCNotCapable): // a member that is still starting
 		return true
+	case code == codes.Canceled: // as grpc-proxy ends a stream that falls behind
+		return rpctypes.ErrorDesc(err) != "grpc: the client connection is closing"
 	case opened:
 		return false
 	default:
@@ -74,7 +87,7 @@ func Retryable(err error, opened, requiresLeader bool) bool {
 // is compares by text, since the codes of etcd's errors differ between releases.
 func is(err, etcdErr error) bool { return rpctypes.ErrorDesc(err) == rpctypes.ErrorDesc(etcdErr) }
 
-// Oversized returns the size of the message that gRPC, at either end, found too large.
+// Oversized returns the size of the message that gRPC found too large.
 func Oversized(err error) (size int, ok bool) {
 	st := status.Convert(err)
 	_, sizes, found := strings.Cut(st.Message(), "larger than max (")

@@ -4,6 +4,7 @@ package wire
 
 import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
@@ -89,3 +90,14 @@ func (r Request) create() *pb.WatchRequest {
 // to etcd, but a leasing KV passes it on, where it would answer a read of the key from its
 // cache with an old revision, and write a key in order to do so.
 func OnlyKey(key string) string { return key + "\x00" }
+
+// Size returns the bytes of the keys and values in events.
+func Size(events ...*mvccpb.Event) (size int) {
+	for _, ev := range events {
+		size += len(ev.Kv.Key) + len(ev.Kv.Value)
+		if prev := ev.PrevKv; prev != nil {
+			size += len(prev.Key) + len(prev.Value)
+		}
+	}
+	return size
+}

@@ -1,0 +1,85 @@
+// Package batch is one response of the server, as the engine hands it to delivery. All
+// watches that get it share it, and nobody edits it.
+package batch
+
+import (
+	"reflect"
+	"sort"
+	"sync"
+	"sync/atomic"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// maxChain is how many bytes of batches are linked in a row. Whoever holds the first keeps
+// the rest alive, without their being counted.
+const maxChain = 64 << 10
+
+// Batch is the events of one or more whole revisions, in order, or with none a progress
+// notice. It is safe for concurrent use.
+type Batch struct {
+	// Header has the revision of the last event.
+	Header wire.Header
+	Events []*mvccpb.Event
+	// Holders is how many times backlogs hold it.
+	Holders atomic.Int64
+
+	size atomic.Int64 // 0 until it is needed
+
+	// Twins that fall behind together hold the same batches in the same order. Those are
+	// linked, so that a backlog needs only the ends of a run, and not an entry for each.
+	linking sync.Once
+	next    atomic.Pointer[Batch]
+	chain   atomic.Int64 // the bytes from the first of its chain up to it
+}
+
+var (
+	batchSize    = int64(reflect.TypeFor[Batch]().Size())
+	keyValueSize = int64(reflect.TypeFor[mvccpb.KeyValue]().Size())
+	// EventSize is the memory of an event beyond its key, its value and any previous value.
+	EventSize = int64(reflect.TypeFor[mvccpb.Event]().Size()+reflect.TypeFor[*mvccpb.Event]().Size()) + keyValueSize
+)
+
+// StructSize returns the memory of events, or of a copy, beyond their keys and values.
+func StructSize(events []*mvccpb.Event) int64 {
+	size := int64(len(events)) * EventSize
+	for _, ev := range events {
+		if ev.PrevKv != nil {
+			size += keyValueSize
+		}
+	}
+	return size
+}
+
+// Size returns all the memory that b holds.
+func (b *Batch) Size() int64 {
+	size := b.size.Load()
+	if size == 0 {
+		size = batchSize + StructSize(b.Events) + int64(wire.Size(b.Events...))
+		b.size.Store(size)
+	}
+	return size
+}
+
+// Follows reports whether b is linked behind prev, which it is if the first to ask said so.
+func (b *Batch) Follows(prev *Batch) bool {
+	b.linking.Do(func() {
+		if chain := max(prev.chain.Load(), prev.Size()) + b.Size(); chain <= maxChain && prev.next.CompareAndSwap(nil, b) {
+			b.chain.Store(chain)
+		}
+	})
+	return prev.Next() == b
+}
+
+// Next returns the batch that is linked behind b, or nil.
+func (b *Batch) Next() *Batch { return b.next.Load() }
+
+// FirstAfter returns the index of the first of events that is above revision.
+func FirstAfter(events []*mvccpb.Event, revision int64) int {
+	if events[0].Kv.ModRevision > revision {
+		return 0
+	}
+	return sort.Search(len(events), func(i int) bool { return events[i].Kv.ModRevision > revision })
+}

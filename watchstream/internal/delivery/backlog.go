@@ -1,0 +1,152 @@
+package delivery
+
+import (
+	"reflect"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
+)
+
+// recountWhenSpent is how many channels each new response has looked at while the budget is
+// spent. Otherwise two are enough to keep up with the list.
+const recountWhenSpent = 16
+
+var responseSize = int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
+
+// charge counts the copy of bt.Events[from:to].
+func (b *backlog) charge(bt *batch.Batch, from, to int) copied {
+	c := copied{batch: bt, bytes: responseSize + batch.StructSize(bt.Events[from:to])}
+	b.account.hold(bt)
+	b.account.own(c.bytes)
+	return c
+}
+
+func (b *backlog) refund(c copied) {
+	if c.batch != nil {
+		b.account.release(c.batch)
+		b.account.own(-c.bytes)
+	}
+}
+
+// sent notes that the channel took c, so what it held before has been read.
+func (b *backlog) sent(c copied) {
+	b.refund(b.inChannel)
+	b.inChannel = c
+}
+
+// unlockAndList has the budget keep an eye on a channel that no pump is waiting for.
+func (b *backlog) unlockAndList() {
+	list := b.state == unread && !b.listed
+	b.listed = b.listed || list
+	b.mu.Unlock()
+	budget, n := b.account.budget, 2
+	if list {
+		budget.list(b)
+	}
+	if budget.spent() {
+		n = recountWhenSpent
+	}
+	if list || n > 2 {
+		budget.recount(n)
+	}
+}
+
+// stillUnread is asked of a listed backlog, which is off the list if it reports false.
+func (b *backlog) stillUnread() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.state == unread && len(b.mailbox.ch) == 0 {
+		b.settle(retired)
+		b.mailbox.backlog.CompareAndSwap(b, nil)
+	}
+	b.listed = b.state == unread
+	return b.listed
+}
+
+// settle gives back all that the backlog holds.
+func (b *backlog) settle(state backlogState) {
+	b.sent(copied{})
+	for b.runs.Len() > 0 {
+		b.advance(len(b.runs.Front().first.Events))
+	}
+	b.account.budget.backlogs.Add(-1)
+	b.state = state
+}
+
+// advance drops the events before the index to from the oldest batch, and the batch with its last.
+func (b *backlog) advance(to int) {
+	r := b.runs.First()
+	if r.from = to; to < len(r.first.Events) {
+		return
+	}
+	b.account.release(r.first)
+	if r.first != r.last {
+		r.first, r.from = r.first.Next(), 0
+		return
+	}
+	b.runs.Pop()
+	b.account.own(-runSize)
+}
+
+func (b *backlog) startPump(o owner) {
+	if b.state == unread {
+		b.state, b.stop = pumping, make(chan struct{})
+		o.post().goroutines.Go(func() { b.pump(o) })
+	}
+}
+
+func (b *backlog) pump(o owner) {
+	p := o.post()
+	b.mu.Lock()
+	for b.runs.Len() > 0 && !b.stopped() {
+		bt, from := b.runs.Front().first, b.runs.Front().from
+		to := p.extent(bt, from)
+		c := b.charge(bt, from, to)
+		b.mu.Unlock()
+		b.send(response(bt, from, to, p.cloneBytes))
+		b.mu.Lock()
+		b.sent(c)
+		b.advance(to)
+	}
+	if b.last == nil && !b.stopped() {
+		refused := b.refused
+		b.state, b.refused = unread, false
+		b.unlockAndList()
+		if refused {
+			o.drained()
+		}
+		return
+	}
+	last := b.last
+	b.mu.Unlock()
+	if last != nil {
+		if r, ok := last(); ok {
+			b.send(r)
+		}
+	}
+	b.mu.Lock()
+	b.settle(closed)
+	b.mu.Unlock()
+	close(b.mailbox.ch)
+	o.finished()
+}
+
+func (b *backlog) send(r clientv3.WatchResponse) {
+	// Once one response has been discarded, no later one may get through.
+	if !b.stopped() {
+		select {
+		case b.mailbox.ch <- r:
+		case <-b.stop:
+		}
+	}
+}
+
+func (b *backlog) stopped() bool {
+	select {
+	case <-b.stop:
+		return true
+	default:
+		return false
+	}
+}

@@ -1,0 +1,107 @@
+package engine
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/control"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// Streams have roles. etcd sends a stream's responses one after another, and answers no progress
+// request while one of its watches is catching up. So the live stream takes nothing bulky: a
+// feed with history to fetch goes to the catch-up stream, and is handed over when it is done.
+//
+// A stream costs a password client a login. So one that is free changes its role rather than
+// have a second opened, and feeds that resume after a reconnect stay together.
+
+const (
+	// maxLiveGap is how many revisions a feed on the live stream may start in the past. A watch
+	// that follows a read is usually that close.
+	maxLiveGap = 16
+	// lingerVisits is how many visits an idle catch-up stream is kept for.
+	lingerVisits = 4
+)
+
+// bulky reports whether f belongs on the catch-up stream. Where ids are the server's own,
+// nothing could be handed over from there.
+func (e *Engine) bulky(f *feed) bool {
+	switch {
+	case e.dialect < wire.OldEtcd || f.origin == resumed:
+		return false
+	case f.origin >= refill:
+		return true
+	default:
+		return f.from >= 0 && f.from < e.history.Revision-maxLiveGap
+	}
+}
+
+// home returns the stream that the unsent feed f belongs on.
+func (e *Engine) home(f *feed) *Stream {
+	role, other := &e.live, &e.catchUp
+	if e.bulky(f) {
+		role, other = other, role
+	}
+	if *role == nil && *other != nil && (*other).free() {
+		*role, *other = *other, nil
+	}
+	if *role == nil {
+		*role = e.start()
+	}
+	return *role
+}
+
+// free reports whether the stream has nothing on the server, and nothing bulky on its way.
+func (s *Stream) free() bool {
+	return s.watches == 0 || (s == s.engine.live && s.conn.live.Empty() && s.conn.creating == 0)
+}
+
+func (e *Engine) start() *Stream {
+	s := &Stream{engine: e, attempt: e.tokenRefusals, queue: control.New[feed](&e.config.Counters.Counters)}
+	e.streams = append(e.streams, s)
+	e.config.Counters.Streams++
+	s.driver = e.host.Start(s)
+	return s
+}
+
+// retired reports whether the stream has no role, and so gets no more feeds.
+func (s *Stream) retired() bool { return s != s.engine.live && s != s.engine.catchUp }
+
+func (e *Engine) retire(s *Stream) {
+	switch s {
+	case e.live:
+		e.live = nil
+	case e.catchUp:
+		e.catchUp, s.leaving = nil, true
+	}
+}
+
+// caughtUp makes a catch-up stream that has nothing left to fetch the live one, if there is none.
+func (s *Stream) caughtUp() {
+	if e := s.engine; s == e.catchUp && e.live == nil && s.conn.creating == 0 && s.queue.NextCreate() == nil {
+		e.live, e.catchUp = s, nil
+	}
+}
+
+// lapse retires a stream whose token has been refused. Its live feeds need no token. Moving
+// them would cost the server a create each, so the largest such stream stays as it is, and
+// only the others are handed over.
+func (e *Engine) lapse(s *Stream) {
+	e.tokenRefusals++
+	e.retire(s)
+	staying := slices.DeleteFunc(slices.Clone(e.streams), func(s *Stream) bool { return !s.retired() || s.leaving })
+	slices.SortStableFunc(staying, func(a, b *Stream) int { return b.watches - a.watches })
+	for _, smaller := range staying[min(1, len(staying)):] {
+		smaller.leave()
+	}
+}
+
+// wanted reports whether a stream without watches is to be kept.
+func (s *Stream) wanted() bool {
+	e := s.engine
+	// One stream outlasts paused watches, to notice a rollback for them.
+	if s == cmp.Or(e.live, e.catchUp) && !e.pauses.parked.Empty() {
+		return true
+	}
+	return s == e.catchUp && e.watches > 0 && s.conn.dialect != wire.Unknown && s.idleVisits < lingerVisits
+}
