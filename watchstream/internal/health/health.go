@@ -109,6 +109,9 @@ type Health struct {
 	search search
 	// spreadAt is when to consider moving home to a newcomer, or 0.
 	spreadAt time.Duration
+	// spreadTo is the newcomer that was last made home. Healthy streams follow no other
+	// change of home, as that would cost requests and even out nothing.
+	spreadTo ID
 	audit    audit
 }
 

@@ -85,7 +85,7 @@ func (h *Health) spread() {
 	well := slices.DeleteFunc(slices.Clone(h.members), func(m *member) bool { return m.standing != trusted || h.isSpare(m) })
 	if len(well) > 0 {
 		if m := well[h.Rand.IntN(len(well))]; m.newcomer {
-			h.home = m
+			h.home, h.spreadTo = m, m.ID
 		}
 	}
 	for _, m := range well {
@@ -162,7 +162,7 @@ func (h *Health) superfluous(m *member, searching bool) bool {
 	case m.standing == gone:
 		return true
 	case h.Reach == AllCalls && !h.isSpare(m):
-		return m.standing == shunned && h.find(func(r *member) bool { return m.sameEndpoint(r) && h.vouches(r, m) }) != nil
+		return h.find(func(r *member) bool { return h.replaces(r, m) }) != nil
 	case h.Reach == AllCalls:
 		first := h.find(m.sameEndpoint)
 		return first.symptom == None || (m.symptom != None && !m.betterThan(first))
@@ -174,6 +174,12 @@ func (h *Health) superfluous(m *member, searching bool) bool {
 		helps := func(other *member) bool { return h.holdsUp(other) && m.betterThan(other) }
 		return !searching || (m.symptom != None && h.find(helps) == nil)
 	}
+}
+
+// replaces reports whether r is a second connection to the endpoint of m that has taken over
+// from it. Once r has the streams, that holds even if m recovers.
+func (h *Health) replaces(r, m *member) bool {
+	return m.sameEndpoint(r) && ((m.standing == shunned && h.vouches(r, m)) || (r.standing == trusted && r.streams > 0))
 }
 
 func (h *Health) drop(m *member) {

@@ -232,7 +232,7 @@ func (h *Health) visitStream(s *Stream) {
 	case h.Timeout > 0:
 		h.order(s, Probe, None)
 	}
-	if m := s.member; m != nil && h.Reach == AllCalls && h.home != nil && m != h.home && m.standing == trusted {
+	if m := s.member; m != nil && h.home != nil && h.home.ID == h.spreadTo && m != h.home && m.standing == trusted {
 		h.order(s, HandOver, None)
 	}
 }
