@@ -21,7 +21,10 @@ import (
 
 // ForClient returns a client over the connection and the endpoints of cli.
 func ForClient(cli *clientv3.Client, opts []grpc.CallOption, timing Timing) *Client {
-	dialer := clientcompat.NewDialer(cli)
+	var dialer *clientcompat.Dialer
+	if timing.StallTimeout > 0 { // without checks nothing is dialled, and NewDialer can race with auto-sync
+		dialer = clientcompat.NewDialer(cli)
+	}
 	return &Client{
 		key: monitorKey{conn: cli.ActiveConnection(), Timing: timing}, reach: health.Streams, streamOptions: opts,
 		newNetwork: func(m *monitor) network {
