@@ -1,0 +1,358 @@
+package contract
+
+import (
+	"context"
+	"io"
+	"net"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+// inBackground starts n calls, and returns where their errors come.
+func inBackground(n int, call func() error) <-chan error {
+	errs := make(chan error, n)
+	for range n {
+		go func() { errs <- call() }()
+	}
+	return errs
+}
+
+func requireAllSucceed(t *testing.T, errs <-chan error) {
+	t.Helper()
+	for range cap(errs) {
+		err, _ := await(t, errs)
+		require.NoError(t, err)
+	}
+}
+
+func reading(t *testing.T, kv clientv3.KV, n int) <-chan error {
+	ctx := bounded(t)
+	return inBackground(n, func() error {
+		_, err := kv.Get(ctx, "/k")
+		return err
+	})
+}
+
+func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, []string{"dead link", "partition", "lag"}, func(t *testing.T, fault string) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
+		var sent meter
+		ls := linksTo(t, c, 3)
+		cfg := configOf(t, c, ls.option, sent.option)
+		cli := byNewClient.client(t, cfg)
+		const ttl = 10
+		session, err := concurrency.NewSession(cli, concurrency.WithTTL(ttl))
+		require.NoError(t, err)
+		defer session.Orphan()
+		i := ls.index(t, sent.latest(t, "LeaseKeepAlive"))
+		unwell, majority := ls[i].Endpoint(), clientBeside(t, c, c.Member(i))
+		sent.awaitChecks(t, 1, cfg.Endpoints...) // a fault just after a check takes the longest to find
+		logins := sent.count("Authenticate")
+
+		switch fault {
+		case "dead link":
+			ls[i].Blackhole()
+		case "partition":
+			c.Member(i).Partition()
+		case "lag":
+			c.Member(i).Lag(time.Minute)
+		}
+		began, healed := time.Now(), within(t, healingTime)
+		putSomehow(t, majority)
+		reads := reading(t, cli, 6)
+		requireAllSucceed(t, reads)
+		eventually(t, "the keep-alives to move", func() bool { return sent.latest(t, "LeaseKeepAlive") != unwell })
+		healed()
+		require.Equal(t, logins, sent.count("Authenticate"))
+
+		sent.reset()
+		for range 3 {
+			mutex, election := concurrency.NewMutex(session, "/lock"), concurrency.NewElection(session, "/election")
+			require.NoError(t, mutex.Lock(bounded(t)))
+			require.NoError(t, mutex.Unlock(bounded(t)))
+			require.NoError(t, election.Campaign(bounded(t), "me"))
+			require.NoError(t, election.Resign(bounded(t)))
+			_, err = cli.Authenticate(bounded(t), cfg.Username, cfg.Password)
+			require.NoError(t, err)
+		}
+		for _, method := range []string{"Txn", "DeleteRange", "Authenticate"} {
+			require.Positive(t, sent.count(method), method)
+			require.Zero(t, sent.countTo(method, unwell), method)
+		}
+
+		select {
+		case <-session.Done():
+			t.Fatal("the session has ended")
+		case <-time.After(time.Until(began.Add((ttl + 1) * time.Second))):
+		}
+		left, err := majority.TimeToLive(bounded(t), session.Lease())
+		require.NoError(t, err)
+		require.Positive(t, left.TTL)
+	})
+}
+
+func TestAWriteOnADeadLinkFailsAndIsNotSentAgain(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	var sent meter
+	ls := linksTo(t, c, 2)
+	cfg := configOf(t, c, ls.option, sent.option)
+	cli := byNewClient.client(t, cfg, briskly)
+	sent.awaitChecks(t, 2, cfg.Endpoints...)
+
+	ls[0].Blackhole()
+	ctx := bounded(t)
+	const n = 4
+	for method, errs := range map[string]<-chan error{
+		"Put": inBackground(n, func() error {
+			_, err := cli.Put(ctx, "/k", "")
+			return err
+		}),
+		"Txn": inBackground(n, func() error {
+			_, err := cli.Txn(ctx).Then(clientv3.OpGet("/k")).Else(clientv3.OpPut("/k", "")).Commit()
+			return err
+		}),
+	} {
+		failed := 0
+		for range n {
+			if err, _ := await(t, errs); err != nil {
+				require.Equal(t, codes.Unavailable, status.Code(err), err)
+				failed++
+			}
+		}
+		require.Equal(t, n, sent.count(method), method)
+		require.Equal(t, sent.countTo(method, ls[0].Endpoint()), failed, method)
+	}
+	require.Equal(t, n, sent.countTo("Put", ls[0].Endpoint())+sent.countTo("Txn", ls[0].Endpoint()), "calls take turns")
+}
+
+// awaitReadsAt reads until exactly the given endpoints serve the reads.
+func awaitReadsAt(t *testing.T, cli *clientv3.Client, sent *meter, endpoints ...string) {
+	t.Helper()
+	type mark struct{}
+	eventually(t, "reads at "+strings.Join(endpoints, " "), func() bool {
+		sent.reset()
+		for range 6 {
+			_, err := cli.Get(context.WithValue(bounded(t), mark{}, true), "/k", clientv3.WithSerializable())
+			require.NoError(t, err)
+		}
+		var used []string
+		for _, r := range sent.requests("Range") {
+			if r.ctx.Value(mark{}) != nil {
+				used = append(used, r.to)
+			}
+		}
+		time.Sleep(brisk / 8)
+		return slices.Equal(slices.Compact(slices.Sorted(slices.Values(used))), slices.Sorted(slices.Values(endpoints)))
+	})
+}
+
+func TestWithNoWellMemberAllAreUsedAndOneThatRecoversIsUsedAgain(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(3))
+	var sent meter
+	cli := byNewClient.client(t, configOf(t, c, sent.option), briskly)
+
+	c.Member(0).Partition()
+	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
+	c.Member(1).Partition()
+	awaitReadsAt(t, cli, &sent, c.Endpoints()...)
+	c.Member(0).Heal()
+	awaitReadsAt(t, cli, &sent, c.Member(0).Endpoint(), c.Member(2).Endpoint())
+	c.Member(1).Heal()
+	awaitReadsAt(t, cli, &sent, c.Endpoints()...)
+}
+
+func TestMaintenanceReachesAMemberThatOtherCallsAvoid(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
+	var sent meter
+	cli := byNewClient.client(t, configOf(t, c, sent.option), briskly)
+	c.Member(0).Partition()
+	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
+	for _, m := range c.Members() {
+		resp, err := cli.Status(bounded(t), m.Endpoint())
+		require.NoError(t, err)
+		require.Equal(t, m.ID(), resp.Header.MemberId)
+	}
+	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
+}
+
+func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithAuth())
+	var sent meter
+	ls := linksTo(t, c, 1)
+	cli := byNewClient.client(t, configOf(t, c, ls.option, sent.option))
+	ch := cli.Watch(t.Context(), "/k")
+	sent.await(t, "check")
+
+	ls[0].Freeze()
+	healed := within(t, healingTime)
+	reads := reading(t, cli, 2)
+	expect(t, ch, put(t, c.Client(), "/k", ""))
+	requireAllSucceed(t, reads)
+	healed()
+	expect(t, ch, put(t, cli, "/k", ""))
+	ls[0].Heal()
+	eventually(t, "the old connection to close", func() bool { return sent.connections.Load() == 1 })
+}
+
+func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	value := strings.Repeat("v", 1200<<10)
+	rev := put(t, c.Client(), "/k", value)
+	loads := map[string][]string{
+		"one link":  {"get", "put", "event", "event after a fast get"},
+		"two links": {"get", "get after a fast one"},
+	}
+	sideBySide(t, []string{"one link", "two links"}, func(t *testing.T, links string) {
+		sideBySide(t, loads[links], func(t *testing.T, load string) {
+			var sent meter
+			ls := linksTo(t, c, map[string]int{"one link": 1, "two links": 2}[links])
+			cfg := configOf(t, c, ls.option, sent.option)
+			cli := byNewClient.client(t, cfg, briskly)
+			sent.awaitChecks(t, 2, cfg.Endpoints...)
+			if strings.Contains(load, "fast") { // gRPC widens its window, so that checks queue behind the message
+				requireAllSucceed(t, reading(t, cli, 4))
+				sent.reset()
+			}
+			for _, l := range ls {
+				l.SetRate(240 << 10) // which makes it take ten timeouts
+			}
+			switch load {
+			case "get":
+				requireAllSucceed(t, reading(t, cli, 1))
+				require.Equal(t, 1, sent.count("Range"))
+			case "get after a fast one":
+				requireAllSucceed(t, reading(t, cli, 1))
+				t.Logf("it was sent %d times", sent.count("Range"))
+				require.LessOrEqual(t, sent.count("Range"), 3)
+			case "event after a fast get":
+				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)
+				t.Logf("the stream moved %d times", watcherOf(cli).Stats().Reconnects)
+				require.LessOrEqual(t, watcherOf(cli).Stats().Reconnects, uint64(2))
+			case "put":
+				put(t, cli, "/other", value)
+			case "event":
+				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)
+				requireNoAlarm(t, watcherOf(cli))
+			}
+		})
+	})
+}
+
+// unixSocketTo returns the endpoint of a socket that leads to a TCP endpoint.
+func unixSocketTo(t *testing.T, endpoint string) string {
+	path := filepath.Join(t.TempDir(), "s")
+	l, err := net.Listen("unix", path)
+	require.NoError(t, err)
+	var relays sync.WaitGroup
+	t.Cleanup(func() {
+		_ = l.Close()
+		relays.Wait()
+	})
+	relay := func(to, from net.Conn) {
+		_, _ = io.Copy(to, from)
+		_ = to.Close()
+	}
+	relays.Go(func() {
+		for near, err := l.Accept(); err == nil; near, err = l.Accept() {
+			far, err := net.Dial("tcp", endpoint)
+			if err != nil {
+				_ = near.Close()
+				continue
+			}
+			relays.Go(func() { relay(near, far) })
+			relays.Go(func() { relay(far, near) })
+		}
+	})
+	return "unix://" + path
+}
+
+func TestUnixSocketsAreToldApart(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	eachMaker(t, func(t *testing.T, m maker) {
+		var sent meter
+		ls := linksTo(t, c, 2)
+		sockets := []string{unixSocketTo(t, ls[0].Endpoint()), unixSocketTo(t, ls[1].Endpoint())}
+		cli := m.client(t, configOf(t, c, embedtest.Via(sockets...), sent.option), briskly)
+		ch := cli.Watch(t.Context(), t.Name())
+		ls[slices.Index(sockets, "unix://"+sent.latest(t, "Watch"))].Blackhole()
+		expect(t, ch, put(t, c.Client(), t.Name(), ""))
+		require.Equal(t, uint64(1), watcherOf(cli).Stats().Reconnects)
+	})
+}
+
+func TestNewClientHonoursItsConfig(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(2), embedtest.WithTLS(), embedtest.WithAuth())
+	sideBySide(t, []string{"checks on", "checks off"}, func(t *testing.T, checks string) {
+		var sent meter
+		var intercepted traffic
+		var dials atomic.Int64
+		cfg := configOf(t, c, embedtest.Via("https://"+c.Member(0).Endpoint()), sent.option, intercepted.option)
+		cfg.AutoSyncInterval, cfg.MaxCallSendMsgSize = 100*time.Millisecond, 1<<10
+		cfg.DialOptions = append(cfg.DialOptions, grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
+			dials.Add(1)
+			return new(net.Dialer).DialContext(ctx, "tcp", addr)
+		}))
+		cli := byNewClient.client(t, cfg, watchstream.WithStallTimeout(map[string]time.Duration{"checks on": brisk}[checks]))
+		ch := cli.Watch(t.Context(), t.Name())
+
+		awaitReadsAt(t, cli, &sent, c.Endpoints()...)
+		expect(t, ch, put(t, cli, t.Name(), ""))
+		_, err := cli.Put(bounded(t), t.Name(), strings.Repeat("v", 2<<10))
+		require.Equal(t, codes.ResourceExhausted, status.Code(err))
+		require.Positive(t, intercepted.calls.Load())
+		require.Positive(t, intercepted.streams.Load())
+		require.GreaterOrEqual(t, dials.Load(), int64(2))
+		requireNoAlarm(t, watcherOf(cli))
+	})
+}
+
+// It is not parallel, so that every new goroutine is its own.
+func TestNewClientLeavesNothingRunning(t *testing.T) {
+	c := embedtest.Start(t, embedtest.WithAuth())
+	good := configOf(t, c)
+	wrongPassword := good
+	wrongPassword.Password = "wrong"
+	put(t, c.Client(), "/k", "")
+	before := goleak.IgnoreCurrent()
+
+	for want, attempt := range map[string]func() (*clientv3.Client, error){
+		"WithStallTimeout":       func() (*clientv3.Client, error) { return watchstream.NewClient(good, watchstream.WithStallTimeout(1)) },
+		"an option is nil":       func() (*clientv3.Client, error) { return watchstream.NewClient(good, nil) },
+		"no available endpoints": func() (*clientv3.Client, error) { return watchstream.NewClient(clientv3.Config{Logger: zap.NewNop()}) },
+		"authentication failed":  func() (*clientv3.Client, error) { return watchstream.NewClient(wrongPassword) },
+	} {
+		cli, err := attempt()
+		require.ErrorContains(t, err, want)
+		require.Nil(t, cli)
+	}
+	cli := byNewClient.client(t, good)
+	ch := cli.Watch(t.Context(), "/k")
+	require.NoError(t, cli.Close())
+	expectClosed(t, ch)
+	goleak.VerifyNone(t, before)
+}

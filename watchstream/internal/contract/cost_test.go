@@ -1,0 +1,199 @@
+package contract
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+// auditPeriod is the time in which a client with default options may make one quorum read.
+const auditPeriod = 10 * time.Second
+
+// requireIdleCost lets the first checks pass, and then measures what is sent in some periods.
+func requireIdleCost(t *testing.T, sent *meter, periods int, perSecond float64) {
+	t.Helper()
+	sent.await(t, "check")
+	time.Sleep(time.Second)
+	sent.reset()
+	began := time.Now()
+	time.Sleep(time.Duration(periods) * auditPeriod)
+	rate, reads := float64(sent.count(""))/time.Since(began).Seconds(), sent.count("Range")
+	t.Logf("%.2f requests/s, and %d quorum reads in %v", rate, reads, time.Duration(periods)*auditPeriod)
+	require.Positive(t, rate)
+	require.LessOrEqual(t, rate, perSecond)
+	require.LessOrEqual(t, reads, periods)
+}
+
+func quietGroups(t *testing.T, m maker, c *embedtest.Cluster, n, periods int) {
+	var sent meter
+	cli := m.client(t, configOf(t, c, sent.option))
+	for i := range n {
+		cli.Watch(withTenant(t.Context(), i), "/quiet")
+	}
+	requireIdleCost(t, &sent, periods, 10)
+	require.Equal(t, n, watcherOf(cli).Stats().Streams)
+	requireNoAlarm(t, watcherOf(cli))
+}
+
+func TestQuietWatchesCostLittle(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(3))
+	oneWatch := func(members int) func(*testing.T, maker) {
+		return func(t *testing.T, m maker) {
+			var sent meter
+			cli := m.client(t, configOf(t, c, embedtest.Via(c.Endpoints()[:members]...), sent.option))
+			cli.Watch(t.Context(), "/quiet")
+			requireIdleCost(t, &sent, 1, 1+0.5*float64(members))
+			require.Equal(t, int64(members), sent.connections.Load())
+		}
+	}
+	loads := map[string]func(*testing.T, maker){
+		"one member":    oneWatch(1),
+		"three members": oneWatch(3),
+		"100 groups":    func(t *testing.T, m maker) { quietGroups(t, m, c, 100, 1) },
+	}
+	sideBySide(t, []string{"one member", "three members", "100 groups"}, func(t *testing.T, load string) { eachMaker(t, loads[load]) })
+}
+
+func TestSoak2000QuietGroups(t *testing.T) {
+	onlyInSoak(t)
+	c := embedtest.Start(t, embedtest.WithMembers(3))
+	eachMaker(t, func(t *testing.T, m maker) { quietGroups(t, m, c, 2000, 3) })
+}
+
+func TestWatchersOfOneClientShareTheirChecks(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	eachMaker(t, func(t *testing.T, m maker) {
+		var sent meter
+		cli := m.client(t, configOf(t, c, sent.option), briskly)
+		for range 20 {
+			w, err := watchstream.New(cli, briskly)
+			require.NoError(t, err)
+			t.Cleanup(func() { _ = w.Close() })
+			w.Watch(t.Context(), "/k")
+		}
+		began := time.Now()
+		sent.awaitChecks(t, 6, c.Endpoints()...)
+		require.Greater(t, time.Since(began), 3*brisk, "there is about one check in each timeout")
+	})
+}
+
+// The local check rests on these facts.
+func TestAnEmptyTxnIsAnsweredLocallyWritesNothingAndNeedsNoPermission(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
+	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))
+	revoke(t, c, "user")
+	member, rev := c.Member(0), put(t, c.Client(), "/k", "")
+	cli := byStock.client(t, configOf(t, c, embedtest.Via(member.Endpoint()), embedtest.AsUser("user", "password")))
+	_, err := cli.Get(bounded(t), "/mine/k")
+	require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
+
+	member.Partition()
+	resp, err := cli.Txn(bounded(t)).Commit() // with no quorum, it could neither be logged nor wait for one
+	require.NoError(t, err)
+	require.Equal(t, rev, resp.Header.Revision)
+	require.Equal(t, member.ID(), resp.Header.MemberId)
+}
+
+func TestChecksCarryNothingOfACallersContext(t *testing.T) {
+	t.Parallel()
+	type spanKey struct{}
+	c := embedtest.Start(t)
+	eachMaker(t, func(t *testing.T, m maker) {
+		var sent meter
+		cli := m.client(t, configOf(t, c, sent.option), briskly)
+		cli.Watch(withTenant(context.WithValue(t.Context(), spanKey{}, "span"), 1), "/k")
+		sent.await(t, "check")
+		sent.await(t, "Range")
+		for _, r := range sent.requests("") {
+			md, _ := metadata.FromOutgoingContext(r.ctx)
+			require.Equal(t, r.method == "Watch", r.ctx.Value(spanKey{}) != nil, r.method)
+			require.Equal(t, r.method == "Watch", len(md.Get("tenant")) > 0, r.method)
+		}
+	})
+}
+
+func TestChecksThatFailFillNoLog(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, []string{"no permission", "expired token", "no leader", "dead link"}, func(t *testing.T, fault string) {
+		serverCore, serverLog := observer.New(zap.WarnLevel)
+		opts := []embedtest.Option{embedtest.WithAuth(), embedtest.WithLogger(zap.New(serverCore)), embedtest.WithConfig(func(cfg *embed.Config) {
+			cfg.WarningUnaryRequestDuration = patience // left at zero, it has every request logged as slow
+		})}
+		switch fault {
+		case "expired token":
+			opts[0] = embedtest.WithJWT(2 * time.Second)
+		case "no leader":
+			opts = append(opts, embedtest.WithMembers(2))
+		}
+		c := embedtest.Start(t, opts...)
+		require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))
+		core, log := observer.New(zap.WarnLevel)
+		var sent meter
+		ls := linksTo(t, c, 2)
+		for _, m := range []maker{byNew, byNewClient} {
+			cfg := configOf(t, c, ls.option, sent.option, embedtest.AsUser("user", "password"))
+			if cfg.Logger = zap.New(core); fault != "dead link" {
+				cfg.Endpoints = cfg.Endpoints[:1] // alone, it gets quorum reads too
+			}
+			m.client(t, cfg, briskly, watchstream.WithLogger(zap.NewNop())).Watch(t.Context(), "/mine/k")
+		}
+		serverLog.TakeAll()
+		switch fault {
+		case "no permission":
+			revoke(t, c, "user")
+		case "no leader":
+			c.Member(1).Stop()
+		case "dead link":
+			ls[1].Blackhole()
+		}
+
+		sent.awaitChecks(t, 2*14, ls[0].Endpoint())
+		require.Empty(t, log.All())
+		if fault != "no leader" { // of which etcd has much to say by itself
+			var lines []string
+			for _, entry := range serverLog.All() {
+				lines = append(lines, entry.Message)
+			}
+			t.Logf("%d warnings on the server", len(lines))
+			// A refused token is two lines, and each client's is refused a few times, ever more rarely.
+			require.LessOrEqual(t, len(lines), 2*2*4, "%q", lines)
+		}
+	})
+}
+
+func TestNewKeepsAtMostOneSpareConnectionOnceAllIsWell(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	var sent meter
+	ls := linksTo(t, c, 3)
+	cfg := configOf(t, c, ls.option, sent.option)
+	cli := byNew.client(t, cfg, briskly)
+	var watches []clientv3.WatchChan
+	for i := range 6 {
+		watches = append(watches, cli.Watch(withTenant(t.Context(), i), "/k"))
+	}
+	for _, l := range ls {
+		l.Blackhole()
+		rev := put(t, c.Client(), "/k", "")
+		for _, ch := range watches {
+			expect(t, ch, rev)
+		}
+		l.Heal()
+		sent.awaitChecks(t, 2, cfg.Endpoints...)
+	}
+	eventually(t, "the spares to close", func() bool { return sent.connections.Load() <= int64(len(ls)+1) })
+}

@@ -1,0 +1,212 @@
+package contract
+
+import (
+	"context"
+	"os"
+	"path"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/stats"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+// brisk is the stall timeout of tests whose claim is not about the default.
+const brisk = 500 * time.Millisecond
+
+var briskly = watchstream.WithStallTimeout(brisk)
+
+// A maker is one way to make a client.
+type maker string
+
+const (
+	byStock     maker = "stock"
+	byNew       maker = "New"
+	byNewClient maker = "NewClient"
+)
+
+// client returns a client that closes when the test ends.
+func (m maker) client(t *testing.T, cfg clientv3.Config, opts ...watchstream.Option) *clientv3.Client {
+	t.Helper()
+	build := clientv3.New
+	if m == byNewClient {
+		build = func(cfg clientv3.Config) (*clientv3.Client, error) { return watchstream.NewClient(cfg, opts...) }
+	}
+	cli, err := build(cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = cli.Close() })
+	if m == byNew {
+		install(t, cli, opts...)
+	}
+	return cli
+}
+
+func watcherOf(cli *clientv3.Client) *watchstream.Watcher { return cli.Watcher.(*watchstream.Watcher) }
+
+// sideBySide runs a subtest for each case, all at once. They only wait, so together they
+// take up one of the places for parallel tests.
+func sideBySide[Case ~string](t *testing.T, cases []Case, test func(*testing.T, Case)) {
+	var subtests sync.WaitGroup
+	for _, c := range cases {
+		subtests.Go(func() { t.Run(string(c), func(t *testing.T) { test(t, c) }) })
+	}
+	subtests.Wait()
+}
+
+func eachMaker(t *testing.T, test func(*testing.T, maker)) {
+	sideBySide(t, []maker{byNew, byNewClient}, test)
+}
+
+func onlyInSoak(t *testing.T) {
+	if os.Getenv("SOAK") == "" {
+		t.Skip("it runs at full size: see make soak")
+	}
+}
+
+// configOf returns the configuration that c would give a client.
+func configOf(t *testing.T, c *embedtest.Cluster, opts ...embedtest.ClientOption) (config clientv3.Config) {
+	t.Helper()
+	cli, err := c.NewClient(func(cfg *clientv3.Config) {
+		config = *cfg
+		cfg.Username = "" // this client is thrown away, so it need not log in
+	})
+	require.NoError(t, err)
+	_ = cli.Close()
+	for _, opt := range opts {
+		opt(&config)
+	}
+	return config
+}
+
+// links stand for a cluster's members, where only the way to them is to fail.
+type links []*embedtest.Link
+
+// linksTo returns n links, which lead to the members of c in turn.
+func linksTo(t *testing.T, c *embedtest.Cluster, n int) (ls links) {
+	for i := range n {
+		ls = append(ls, newLink(t, c.Member(i%len(c.Members())).Endpoint()))
+	}
+	return ls
+}
+
+func (ls links) option(cfg *clientv3.Config) {
+	cfg.Endpoints = nil
+	for _, l := range ls {
+		cfg.Endpoints = append(cfg.Endpoints, l.Endpoint())
+	}
+}
+
+func (ls links) index(t *testing.T, endpoint string) int {
+	t.Helper()
+	i := slices.IndexFunc(ls, func(l *embedtest.Link) bool { return l.Endpoint() == endpoint })
+	require.NotEqual(t, -1, i, "no link is at %q", endpoint)
+	return i
+}
+
+// A request is a message that a client has sent.
+type request struct {
+	// method is the last part of its name, or "check" for a check that is not a quorum read.
+	method, to string
+	ctx        context.Context
+}
+
+// meter records what clients put on the wire. An interceptor would count too much: calls
+// that are never sent, and logins that are answered from memory.
+type meter struct {
+	connections atomic.Int64
+
+	mu   sync.Mutex
+	sent []request
+	// began is where the latest call of each method went.
+	began map[string]string
+}
+
+func (m *meter) option(cfg *clientv3.Config) {
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStatsHandler(m))
+}
+
+func (m *meter) TagRPC(ctx context.Context, info *stats.RPCTagInfo) context.Context {
+	return context.WithValue(ctx, m, &request{method: path.Base(info.FullMethodName), ctx: ctx})
+}
+
+func (m *meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r := ctx.Value(m).(*request)
+	switch event := event.(type) {
+	case *stats.OutHeader:
+		if r.to = event.RemoteAddr.String(); m.began == nil {
+			m.began = make(map[string]string)
+		}
+		m.began[r.method] = r.to
+	case *stats.OutPayload:
+		if txn, ok := event.Payload.(*pb.TxnRequest); (ok && len(txn.Success) == 0) || r.method == "Check" {
+			r.method = "check"
+		}
+		m.sent = append(m.sent, *r)
+	}
+}
+
+func (*meter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
+
+func (m *meter) HandleConn(_ context.Context, event stats.ConnStats) {
+	if _, began := event.(*stats.ConnBegin); began {
+		m.connections.Add(1)
+	} else {
+		m.connections.Add(-1)
+	}
+}
+
+func (m *meter) reset() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.sent = nil
+}
+
+// requests returns those of a method, or all for "".
+func (m *meter) requests(method string) []request {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(m.sent), func(r request) bool { return method != "" && r.method != method })
+}
+
+func (m *meter) count(method string) int { return len(m.requests(method)) }
+
+func (m *meter) countTo(method, endpoint string) int {
+	return len(slices.DeleteFunc(m.requests(method), func(r request) bool { return r.to != endpoint }))
+}
+
+// latest waits for a request of the method, and returns where its latest call or stream went.
+func (m *meter) latest(t *testing.T, method string) string {
+	t.Helper()
+	m.await(t, method)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.began[method]
+}
+
+func (m *meter) await(t *testing.T, method string) {
+	t.Helper()
+	eventually(t, "a request of "+method, func() bool { return m.count(method) > 0 })
+}
+
+// awaitChecks waits until each endpoint has been checked n more times.
+func (m *meter) awaitChecks(t *testing.T, n int, endpoints ...string) {
+	t.Helper()
+	want := make(map[string]int)
+	for _, endpoint := range endpoints {
+		want[endpoint] = m.countTo("check", endpoint) + n
+	}
+	for endpoint, n := range want {
+		eventually(t, "checks of "+endpoint, func() bool { return m.countTo("check", endpoint) >= n })
+	}
+}
