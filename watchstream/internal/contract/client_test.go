@@ -181,6 +181,40 @@ func TestWithNoWellMemberAllAreUsedAndOneThatRecoversIsUsedAgain(t *testing.T) {
 	awaitReadsAt(t, cli, &sent, c.Endpoints()...)
 }
 
+// A stream that is opened again goes without a login, so it must notice a token that has died.
+func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, []string{"restart", "restore", "replace"}, func(t *testing.T, fault string) {
+		c := embedtest.Start(t, embedtest.WithAuth())
+		snapshot, err := c.Snapshot(bounded(t))
+		require.NoError(t, err)
+		for range 50 { // a token names a log index, and a server waits for its log to get there
+			put(t, c.Client(), "/other", "")
+		}
+		var sent meter
+		cli := byNewClient.client(t, configOf(t, c, sent.option))
+		ch := cli.Watch(t.Context(), "/k")
+		sent.awaitChecks(t, 2, c.Endpoints()...)
+
+		switch fault {
+		case "restart":
+			require.NoError(t, c.Member(0).Restart(bounded(t)))
+		case "restore":
+			require.NoError(t, c.Restore(bounded(t), snapshot))
+		case "replace":
+			require.NoError(t, c.Replace(bounded(t)))
+		}
+		noticed := within(t, noticeTime)
+		if fault != "restart" {
+			require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
+			ch = cli.Watch(t.Context(), "/k")
+		}
+		expect(t, ch, put(t, c.Client(), "/k", ""))
+		expect(t, ch, put(t, cli, "/k", ""))
+		noticed()
+	})
+}
+
 func TestMaintenanceReachesAMemberThatOtherCallsAvoid(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())

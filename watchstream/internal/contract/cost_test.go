@@ -94,10 +94,10 @@ func TestWatchersOfOneClientShareTheirChecks(t *testing.T) {
 func TestAnEmptyTxnIsAnsweredLocallyWritesNothingAndNeedsNoPermission(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
-	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))
-	revoke(t, c, "user")
+	require.NoError(t, c.AddUser(bounded(t), "nobody", "password", "/mine/"))
+	revoke(t, c, "nobody")
 	member, rev := c.Member(0), put(t, c.Client(), "/k", "")
-	cli := byStock.client(t, configOf(t, c, embedtest.Via(member.Endpoint()), embedtest.AsUser("user", "password")))
+	cli := byStock.client(t, configOf(t, c, embedtest.Via(member.Endpoint()), embedtest.AsUser("nobody", "password")))
 	_, err := cli.Get(bounded(t), "/mine/k")
 	require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
 

@@ -32,9 +32,11 @@ func TestSoak30ClientsSpreadOutAfterARollingRestart(t *testing.T) {
 	onlyInSoak(t)
 	c := embedtest.Start(t, embedtest.WithMembers(3))
 	watches := make([]clientv3.WatchChan, 30)
+	var sent meter
 	for i := range watches {
-		watches[i] = byNewClient.client(t, configOf(t, c)).Watch(t.Context(), "/k")
+		watches[i] = byNewClient.client(t, configOf(t, c, sent.option)).Watch(t.Context(), "/k")
 	}
+	sent.awaitChecks(t, 2*len(watches), c.Endpoints()...)
 	for _, m := range c.Members() {
 		require.NoError(t, m.Restart(bounded(t)))
 		rev := putSomehow(t, c.Client())

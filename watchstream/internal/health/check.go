@@ -148,7 +148,7 @@ func (h *Health) ask() {
 	}
 	for _, m := range h.members {
 		switch {
-		case m.local.asked == 0 && (h.now >= h.Timeout/4 || h.Reach == AllCalls):
+		case m.local.asked == 0 && (!h.starting() || h.Reach == AllCalls):
 			h.check(m, Local, nil) // a new connection
 		case m.standing == accused && m.symptom == Silent && m.local.asked < m.since,
 			m.standing == accused && m.symptom != Silent && h.now >= m.since+h.grace() && m.local.asked < m.since+h.grace():

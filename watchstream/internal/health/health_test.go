@@ -47,10 +47,8 @@ func (b *bench) connect(id ID, endpoint string) {
 	b.Connected(Conn{ID: id, Endpoint: endpoint})
 }
 
-func (b *bench) stream(on ID, dialect wire.Dialect) *Stream {
-	s := &Stream{Status: Status{Session: 1, Member: on, Open: true, Dialect: dialect, Head: 10, History: History{1, 10}}}
-	b.Add(s)
-	return s
+func (b *bench) stream(on ID, dialect wire.Dialect) {
+	b.Add(&Stream{Status: Status{Session: 1, Member: on, Open: true, Dialect: dialect, Head: 10, History: History{1, 10}}})
 }
 
 func (b *bench) step(elapsed time.Duration) {
@@ -162,4 +160,22 @@ func TestStreamsOnWellMembersStayWhereTheyAre(t *testing.T) {
 	require.NotEmpty(t, b.route.Home)
 	require.False(t, b.ordered(HandOver))
 	require.False(t, b.ordered(Move))
+}
+
+func TestAFleetSpreadsToAMemberThatComesJustTooLateToBeChosen(t *testing.T) {
+	const n = 100
+	moved := 0
+	for seed := range uint64(n) {
+		b := newBench("a")
+		b.Rand = rand.New(rand.NewPCG(seed, 0))
+		b.stream("a", wire.Etcd)
+		b.run(timeout / 2)
+		b.connect("b", "b")
+		b.run(9 * timeout)
+		require.False(t, b.ordered(HandOver), "the member has yet to prove steady")
+		if b.run(30 * timeout); b.ordered(HandOver) {
+			moved++
+		}
+	}
+	require.InDelta(t, n/2, moved, n/5)
 }

@@ -48,7 +48,7 @@ func (h *Health) score(m *member) int {
 		return 0
 	}
 	// Until all members have had their chance to answer, the quickest would always win.
-	if h.Reach == AllCalls && h.now < h.Timeout/4 {
+	if h.Reach == AllCalls && h.starting() {
 		return 0
 	}
 	score := 1
@@ -70,10 +70,13 @@ func (h *Health) score(m *member) int {
 	return score
 }
 
+// starting reports whether the client's first connections may still be coming up.
+func (h *Health) starting() bool { return h.now < h.Timeout/4 }
+
 // welcome notes that m is new or well again, and sets a time to consider moving to it. The
 // time is jittered, so that a fleet does not come back all at once.
 func (h *Health) welcome(m *member) {
-	if h.Reach == AllCalls && h.now >= h.Timeout {
+	if h.Reach == AllCalls && !h.starting() {
 		unit := min(h.Timeout, 2*time.Second)
 		m.newcomer, h.spreadAt = true, h.now+10*unit+time.Duration(h.Rand.Int64N(int64(25*unit)))
 	}

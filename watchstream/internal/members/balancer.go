@@ -101,6 +101,7 @@ func (p *pool) at(addr string) []*slot {
 func (p *pool) add(address resolver.Address) {
 	s := &slot{address: address}
 	var err error
+	//nolint:staticcheck // the notice is about giving it more than one address
 	s.SubConn, err = p.cc.NewSubConn([]resolver.Address{address}, balancer.NewSubConnOptions{
 		StateListener: func(state balancer.SubConnState) { p.changed(s, state) },
 	})
