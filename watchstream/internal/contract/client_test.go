@@ -181,7 +181,7 @@ func TestWithNoWellMemberAllAreUsedAndOneThatRecoversIsUsedAgain(t *testing.T) {
 	awaitReadsAt(t, cli, &sent, c.Endpoints()...)
 }
 
-// A stream that is opened again goes without a login, so it must notice a token that has died.
+// A stream may go without a login, which must not leave it with a token that has died.
 func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
 	t.Parallel()
 	sideBySide(t, []string{"restart", "restore", "replace"}, func(t *testing.T, fault string) {
@@ -192,9 +192,12 @@ func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
 			put(t, c.Client(), "/other", "")
 		}
 		var sent meter
-		cli := byNewClient.client(t, configOf(t, c, sent.option))
-		ch := cli.Watch(t.Context(), "/k")
-		sent.awaitChecks(t, 2, c.Endpoints()...)
+		watches := make(map[*clientv3.Client]clientv3.WatchChan)
+		for range 8 { // the danger is to a stream that learns of the break before health does
+			cli := byNewClient.client(t, configOf(t, c, sent.option))
+			watches[cli] = cli.Watch(t.Context(), "/k")
+		}
+		sent.awaitChecks(t, 2*len(watches), c.Endpoints()...)
 
 		switch fault {
 		case "restart":
@@ -205,12 +208,18 @@ func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
 			require.NoError(t, c.Replace(bounded(t)))
 		}
 		noticed := within(t, noticeTime)
-		if fault != "restart" {
-			require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
-			ch = cli.Watch(t.Context(), "/k")
+		for cli, ch := range watches {
+			if fault != "restart" {
+				require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
+				watches[cli] = cli.Watch(t.Context(), "/k")
+			}
 		}
-		expect(t, ch, put(t, c.Client(), "/k", ""))
-		expect(t, ch, put(t, cli, "/k", ""))
+		for cli := range watches {
+			rev := put(t, cli, "/k", "")
+			for _, ch := range watches {
+				expect(t, ch, rev)
+			}
+		}
 		noticed()
 	})
 }

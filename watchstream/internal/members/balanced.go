@@ -2,6 +2,7 @@ package members
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync/atomic"
 
@@ -81,8 +82,14 @@ func (b *balanced) endpoints() []string {
 
 func (b *balanced) open(ctx context.Context, o opening) (Link, error) {
 	var placed atomic.Pointer[health.Conn]
-	w := wish{member: o.home, reuseToken: !o.login, placed: func(c health.Conn) { placed.Store(&c) }}
+	w := wish{member: o.home, exact: !o.login, placed: func(c health.Conn) { placed.Store(&c) }}
 	stream, err := pb.NewWatchClient(b.conn.Load()).Watch(context.WithValue(ctx, wishKey{}, w), o.options...)
+	if w.exact && errors.Is(err, errDropped) {
+		// Only that connection vouched for the token. The next may lead to a restored
+		// cluster, which neither accepts nor refuses a token from its future, but waits.
+		o.login = true
+		return b.open(ctx, o)
+	}
 	if err != nil {
 		return Link{}, err
 	}

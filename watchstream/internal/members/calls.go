@@ -53,10 +53,9 @@ func readOnly(txn *pb.TxnRequest) bool {
 // wish is put on the context of our own calls.
 type wish struct {
 	member health.ID
-	// exact is set for a check, which goes to the member or nowhere.
+	// exact has the call go to the member or nowhere. It is set for a check, and for a stream
+	// that needs no login because that member has accepted the token.
 	exact bool
-	// reuseToken lets the latest login stand for the stream's own.
-	reuseToken bool
 	// placed, if set, is told where the stream went.
 	placed func(health.Conn)
 }

@@ -29,7 +29,7 @@ func (l *logins) spareNext() {
 func (l *logins) reusable(req *pb.AuthenticateRequest, w wish, tokenWorks bool) string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	reuse := w.reuseToken
+	reuse := w.exact
 	if w.placed == nil { // not for a stream of the Watcher
 		reuse, l.spared = l.spared && tokenWorks, false
 	}
