@@ -52,6 +52,15 @@ func reading(t *testing.T, kv clientv3.KV, n int) <-chan error {
 
 func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
 	t.Parallel()
+	leaveUnwellMember(t, lateInRound)
+}
+
+func TestSoakTheWholeClientLeavesAMemberThatFailsJustAfterACheck(t *testing.T) {
+	onlyInSoak(t)
+	leaveUnwellMember(t, worstMoment)
+}
+
+func leaveUnwellMember(t *testing.T, when moment) {
 	sideBySide(t, []string{"dead link", "partition", "lag"}, func(t *testing.T, fault string) {
 		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
 		var sent meter
@@ -64,7 +73,7 @@ func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
 		defer session.Orphan()
 		i := ls.index(t, sent.latest(t, "LeaseKeepAlive"))
 		unwell, majority := ls[i].Endpoint(), clientBeside(t, c, c.Member(i))
-		sent.awaitChecks(t, 1, cfg.Endpoints...) // a fault just after a check takes the longest to find
+		sent.awaitMoment(t, when, unwell)
 		logins := sent.count("Authenticate")
 
 		switch fault {
@@ -246,7 +255,7 @@ func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
 	ls := linksTo(t, c, 1)
 	cli := byNewClient.client(t, configOf(t, c, ls.option, sent.option))
 	ch := cli.Watch(t.Context(), "/k")
-	sent.await(t, "check")
+	sent.awaitMoment(t, lateInRound, ls[0].Endpoint())
 
 	ls[0].Freeze()
 	healed := within(t, healingTime)

@@ -18,8 +18,10 @@ import (
 func TestTheWatchOfANewClientLeavesAPartitionedMember(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithMembers(3))
-	ch, member := watchOnMember(t, c, byNewClient.client(t, configOf(t, c)), "/k")
+	var sent meter
+	ch, member := watchOnMember(t, c, byNewClient.client(t, configOf(t, c, sent.option)), "/k")
 	majority := clientBeside(t, c, member)
+	sent.awaitMoment(t, lateInRound, member.Endpoint())
 	member.Partition()
 	healed := within(t, healingTime)
 	expect(t, ch, putSomehow(t, majority))
@@ -55,6 +57,7 @@ func TestAMemberThatWasMovedToIsLeftWhenItsEndpointIsDropped(t *testing.T) {
 		cli := m.client(t, configOf(t, c, ls.option, sent.option))
 		ch := cli.Watch(t.Context(), t.Name())
 		dead := ls[ls.index(t, sent.latest(t, "Watch"))]
+		sent.awaitMoment(t, lateInRound, dead.Endpoint())
 		dead.Blackhole()
 		healed := within(t, healingTime)
 		expect(t, ch, put(t, c.Client(), t.Name(), ""))

@@ -210,3 +210,20 @@ func (m *meter) awaitChecks(t *testing.T, n int, endpoints ...string) {
 		eventually(t, "checks of "+endpoint, func() bool { return m.countTo("check", endpoint) >= n })
 	}
 }
+
+// A moment is when a fault strikes, counted from a round of checks with default options.
+type moment time.Duration
+
+const (
+	// worstMoment leaves half a second of healingTime, which a busy machine under the race
+	// detector can use up. So only the soak has it.
+	worstMoment moment = 0
+	lateInRound        = moment(1250 * time.Millisecond)
+)
+
+func (m *meter) awaitMoment(t *testing.T, when moment, endpoint string) {
+	t.Helper()
+	m.await(t, "check") // the first may be that of a new connection, and not of a round
+	m.awaitChecks(t, 1, endpoint)
+	time.Sleep(time.Duration(when))
+}
