@@ -223,7 +223,8 @@ const (
 
 func (m *meter) awaitMoment(t *testing.T, when moment, endpoint string) {
 	t.Helper()
-	m.await(t, "check") // the first may be that of a new connection, and not of a round
+	m.await(t, "check")
+	time.Sleep(250 * time.Millisecond) // past the checks of new connections, which belong to no round
 	m.awaitChecks(t, 1, endpoint)
 	time.Sleep(time.Duration(when))
 }
