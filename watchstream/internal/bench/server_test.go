@@ -6,12 +6,16 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strconv"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
@@ -50,12 +54,36 @@ func serve() error {
 	link.SetDelay(roundTrip / 2)
 	fmt.Println(c.Member(0).Endpoint(), link.Endpoint())
 	for commands := bufio.NewScanner(os.Stdin); commands.Scan(); {
-		if commands.Text() == "drop" {
+		switch command, arg, _ := strings.Cut(commands.Text(), " "); command {
+		case "drop":
 			link.Drop()
+			link.Heal()
+		case "blackhole":
+			link.Blackhole()
+		case "rate":
+			rate, err := strconv.Atoi(arg)
+			if err != nil {
+				return err
+			}
+			link.SetRate(rate)
+		case "pending":
+			fmt.Println(pendingEvents())
+			continue
 		}
 		fmt.Println(c.Watchers())
 	}
 	return nil
+}
+
+// pendingEvents is how many events the server holds for its clients, or -1 if it does not say.
+func pendingEvents() int {
+	families, _ := prometheus.DefaultGatherer.Gather() // it returns what it could gather
+	for _, f := range families {
+		if f.GetName() == "etcd_debugging_mvcc_pending_events_total" {
+			return int(f.GetMetric()[0].GetGauge().GetValue())
+		}
+	}
+	return -1
 }
 
 type server struct {
@@ -65,6 +93,8 @@ type server struct {
 	store     *clientv3.Client
 	commands  io.Writer
 	answers   *bufio.Reader
+	// dialOptions are for the clients that are dialled from now on.
+	dialOptions []grpc.DialOption
 }
 
 func startServer(b *testing.B) *server {
@@ -110,13 +140,13 @@ func (s *server) awaitWatchers(n int, limit time.Duration) bool {
 }
 
 // dial returns a client that is connected.
-func (s *server) dial(who client, endpoint string) *clientv3.Client {
-	cli, err := clientv3.New(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop()})
+func (s *server) dial(who client, endpoint string, opts ...watchstream.Option) *clientv3.Client {
+	cli, err := clientv3.New(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop(), DialOptions: s.dialOptions})
 	require.NoError(s.b, err)
 	_, err = cli.Get(s.b.Context(), "/connect")
 	require.NoError(s.b, err)
 	if who == ours {
-		cli.Watcher, err = watchstream.New(cli)
+		cli.Watcher, err = watchstream.New(cli, opts...)
 		require.NoError(s.b, err)
 	}
 	return cli

@@ -274,8 +274,8 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 	value := strings.Repeat("v", 1200<<10)
 	rev := put(t, c.Client(), "/k", value)
 	loads := map[string][]string{
-		"one link":  {"get", "put", "event", "event after a fast get"},
-		"two links": {"get", "get after a fast one"},
+		"one link":  {"get", "put", "event", "event after a fast get", "put after a fast one"},
+		"two links": {"get", "get after a fast one", "put after a fast one"},
 	}
 	sideBySide(t, []string{"one link", "two links"}, func(t *testing.T, links string) {
 		sideBySide(t, loads[links], func(t *testing.T, load string) {
@@ -286,6 +286,9 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 			sent.awaitChecks(t, 2, cfg.Endpoints...)
 			if strings.Contains(load, "fast") { // gRPC widens its window, so that checks queue behind the message
 				requireAllSucceed(t, reading(t, cli, 4))
+				for i := 0; i < 4 && strings.HasPrefix(load, "put"); i++ {
+					put(t, cli, "/other", value)
+				}
 				sent.reset()
 			}
 			for _, l := range ls {
@@ -303,7 +306,7 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)
 				t.Logf("the stream moved %d times", watcherOf(cli).Stats().Reconnects)
 				require.LessOrEqual(t, watcherOf(cli).Stats().Reconnects, uint64(2))
-			case "put":
+			case "put", "put after a fast one":
 				put(t, cli, "/other", value)
 			case "event":
 				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)

@@ -164,12 +164,12 @@ func (e *Engine) drop(f *feed) {
 func (s *Stream) cancel(f *feed) {
 	s.unlist(f)
 	s.queue.Cancel(f.id)
-	if f == s.delivering && s.conn.dialect == wire.Etcd && s.conn.ids == echoed {
-		f.sweep = needsSweep
-	}
 	if f.size > 0 { // it will begin again under another id
-		s.conn.byID.Set(f.id, new(feed))
-		f.sweep = noSweep
+		f = &feed{spec: f.spec, id: f.id, origin: f.origin}
+		s.conn.byID.Set(f.id, f)
+	}
+	if (f == s.delivering || f.origin == newRefill) && s.conn.dialect == wire.Etcd && s.conn.ids == echoed {
+		f.sweep = needsSweep
 	}
 }
 

@@ -138,6 +138,8 @@ func (s *Stream) sendCreate(f *feed) wire.Request {
 func (s *Stream) purposeOf(f *feed) purpose {
 	c := &s.conn
 	switch {
+	case f.sweep != noSweep:
+		return fromCursor
 	// A watch that starts above the store's revision silences progress for the whole
 	// stream. So a feed that may be up to date asks for the present, and is sent again
 	// with its start revision if the answer shows that the store has moved on.

@@ -2,14 +2,12 @@ package engine
 
 import (
 	"slices"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // etcd sets aside the responses that are queued for an id when it is cancelled, and keeps them
 // until the stream ends or the id is created again. A pause or a hand-over cancels a busy feed
 // that the stock client would have kept, so the engine sweeps up after it: it creates the id
-// once more, with every event filtered out, and cancels that too.
+// once more, from a revision that will never come, and cancels that too.
 
 type sweepState uint8
 
@@ -22,8 +20,7 @@ const (
 // sweep takes a feed whose id the server has just freed.
 func (s *Stream) sweep(f *feed) {
 	if f.sweep == needsSweep && !s.retired() {
-		muted := wire.Spec{Key: f.spec.Key, End: f.spec.End, FilterPut: true, FilterDelete: true}
-		broom := &feed{spec: muted, id: f.id, from: now, cursor: now, sweep: sweeping}
+		broom := &feed{spec: f.spec, id: f.id, from: never - 1, sweep: sweeping}
 		s.conn.sweeps = append(slices.DeleteFunc(s.conn.sweeps, func(f *feed) bool { return f.state != unsent }), broom)
 		s.enqueue(broom)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -71,6 +72,9 @@ type call struct {
 	wish    wish
 	nature  nature
 	abandon context.CancelCauseFunc
+	// size is the bytes that a write sends, and began when it did.
+	size  int
+	began time.Time
 }
 
 // place notes that c goes to conn, and returns what is to be called when it ends.
@@ -109,18 +113,36 @@ func (s *callSet) all() []*call {
 	return s.calls.Values()
 }
 
+// slowestLink is the rate, in bytes a second, at which large writes are given time to arrive.
+const slowestLink = 16 << 10
+
 // abandonFor ends the calls that are better off elsewhere. A member that still answers will
 // finish or fail its writes by itself, and one that is only being drained its reads too.
 func (s *callSet) abandonFor(symptom health.Symptom) {
-	for _, c := range s.all() {
-		if symptom == health.Silent || c.nature == lasting || (c.nature == read && symptom != health.None) {
+	calls, sending := s.all(), 0
+	for _, c := range calls {
+		sending += c.size
+	}
+	for _, c := range calls {
+		// Checks queue behind what is being written, so on a slow link that can pass for silence.
+		lost := symptom == health.Silent && time.Since(c.began) > time.Duration(sending/slowestLink)*time.Second
+		if lost || c.nature == lasting || (c.nature == read && symptom != health.None) {
 			c.abandon(errAbandoned)
 		}
 	}
 }
 
-func (b *balanced) begin(ctx context.Context, n nature) (context.Context, *call) {
-	c := &call{network: b, nature: n}
+// putSize returns the bytes of the values that a request writes.
+func putSize(put *pb.PutRequest, txn *pb.TxnRequest) int {
+	size := len(put.GetValue())
+	for _, op := range slices.Concat(txn.GetSuccess(), txn.GetFailure()) {
+		size += putSize(op.GetRequestPut(), op.GetRequestTxn())
+	}
+	return size
+}
+
+func (b *balanced) begin(ctx context.Context, n nature, size int) (context.Context, *call) {
+	c := &call{network: b, nature: n, size: size, began: time.Now()}
 	c.wish, _ = ctx.Value(wishKey{}).(wish)
 	if c.wish.exact || (c.wish.placed != nil && n == lasting) {
 		c.nature = ours
@@ -139,7 +161,9 @@ func explain(ctx context.Context, err error) error {
 
 func (b *balanced) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	n := natureOf(method)
-	if txn, ok := req.(*pb.TxnRequest); ok && readOnly(txn) {
+	put, _ := req.(*pb.PutRequest)
+	txn, _ := req.(*pb.TxnRequest)
+	if txn != nil && readOnly(txn) {
 		n = read
 	}
 	attempt := func() error {
@@ -147,7 +171,7 @@ func (b *balanced) unary(ctx context.Context, method string, req, reply any, cc 
 			return invoke(ctx, method, req, reply, cc, opts...)
 		}
 		for {
-			ctx, c := b.begin(ctx, n)
+			ctx, c := b.begin(ctx, n, putSize(put, txn))
 			err := explain(ctx, invoke(ctx, method, req, reply, cc, opts...))
 			c.abandon(nil)
 			if n != read || !errors.Is(err, errAbandoned) {
@@ -167,7 +191,7 @@ func (b *balanced) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.C
 	if cc != b.conn.Load() {
 		return open(ctx, desc, cc, method, opts...)
 	}
-	ctx, c := b.begin(ctx, natureOf(method))
+	ctx, c := b.begin(ctx, natureOf(method), 0)
 	stream, err := open(ctx, desc, cc, method, append(slices.Clip(opts), grpc.OnFinish(func(err error) {
 		if errors.Is(explain(ctx, err), errAbandoned) {
 			b.logins.spareNext()

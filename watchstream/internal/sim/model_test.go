@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"math"
 	"slices"
 	"strings"
 
@@ -182,13 +183,14 @@ func (c *conn) create(r *pb.WatchCreateRequest) {
 		w.id = c.nextID
 		c.nextID++
 	}
-	if w.spec.FilterPut && w.spec.FilterDelete {
+	sweep := w.start == math.MaxInt64
+	if sweep {
 		c.sim.reached["sweep"]++
 	} else if c.usedIDs[w.id] {
 		c.sim.failf("id %d was used twice on a stream", w.id)
 	}
 	c.usedIDs[w.id] = true
-	if w.start > c.rev() && c.dialect == wire.Etcd {
+	if w.start > c.rev() && !sweep && c.dialect == wire.Etcd {
 		c.sim.failf("a watch from %d would silence progress at %d", w.start, c.rev())
 	}
 	if w.start == 0 {
