@@ -130,10 +130,10 @@ func (h *Hub) Unlock() {
 	h.mu.Unlock()
 }
 
-// Rest lets others have the mutex, and the CPU, for a moment.
+// Rest lets others have the mutex. It keeps the CPU, or the responses behind this one would wait
+// for every consumer that it has woken.
 func (h *Hub) Rest() {
 	h.Unlock()
-	runtime.Gosched()
 	h.Lock()
 }
 

@@ -185,10 +185,10 @@ func (h *Health) busy(m *member) bool {
 	return m.roundTrip > m.fastest+m.fastest/4+5*time.Millisecond || m.roundTrip > h.Timeout/4
 }
 
-// limit is how long m may take over a check, before the grace that follows. It follows the round trip, and doubles when
+// limit is how long m may take over a check. It follows the round trip, and doubles when
 // one member after another is shunned, as that suggests a cause that moving does not mend.
 func (h *Health) limit(m *member) time.Duration {
-	return doubled(h.Timeout, h.shunnings-2) - h.grace() + 3*max(m.roundTrip, m.fastest)
+	return doubled(h.Timeout, h.shunnings-2) + 3*max(m.roundTrip, m.fastest)
 }
 
 func (h *Health) diagnose(m *member) Symptom {
