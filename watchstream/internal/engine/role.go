@@ -77,8 +77,9 @@ func (e *Engine) retire(s *Stream) {
 }
 
 // caughtUp makes a catch-up stream that has nothing left to fetch the live one, if there is none.
+// It must not be handing over, or its heirs could come back to it and keep its feeds alive.
 func (s *Stream) caughtUp() {
-	if e := s.engine; s == e.catchUp && e.live == nil && s.conn.creating == 0 && s.queue.NextCreate() == nil {
+	if e := s.engine; s == e.catchUp && e.live == nil && s.conn.heirs.Len() == 0 && s.conn.creating == 0 && s.queue.NextCreate() == nil {
 		e.live, e.catchUp = s, nil
 	}
 }
