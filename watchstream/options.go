@@ -3,6 +3,7 @@ package watchstream
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -28,8 +29,10 @@ type settings struct {
 	logger        *zap.Logger // nil for the client's
 	backlogBudget int64
 	timing        members.Timing
-	share         bool
-	onStateChange func(report.Change)
+	// sharedPrefixes is in order of length.
+	sharedPrefixes []string
+	share          bool
+	onStateChange  func(report.Change)
 }
 
 func newSettings(opts []Option) (settings, error) {
@@ -103,8 +106,27 @@ func checkInterval(option string, d time.Duration) error {
 	return nil
 }
 
+// WithSharedPrefix has the Watcher keep one watch on the server for each prefix, for as long as
+// any watch lies under it, and serve those watches from it. That is far cheaper for thousands of
+// keys, but the client then receives every write under the prefix, wanted or not.
+//
+// If the user may not read all of a prefix, that is logged, and each watch gets its own. The
+// option may be given more than once. Prefixes may repeat or nest, but not be empty. They are
+// keys as etcd has them, so under namespace.NewWatcher they include the namespace.
+func WithSharedPrefix(prefixes ...string) Option {
+	return func(s *settings) error {
+		if len(prefixes) == 0 || slices.Contains(prefixes, "") {
+			return fmt.Errorf("watchstream: WithSharedPrefix(%q): name a prefix, as an empty one would bring every write in the cluster", prefixes)
+		}
+		s.sharedPrefixes = slices.Concat(s.sharedPrefixes, prefixes)
+		slices.SortStableFunc(s.sharedPrefixes, func(a, b string) int { return len(a) - len(b) })
+		return nil
+	}
+}
+
 // WithoutSharing gives every watch a watch of its own on the server, and key and value
-// bytes that it may write to. By default, identical watches share both.
+// bytes that it may write to. By default, identical watches share both, and a watch inside
+// the range of another is served from that. It overrides [WithSharedPrefix].
 func WithoutSharing() Option {
 	return func(s *settings) error {
 		s.share = false

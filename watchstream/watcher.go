@@ -88,9 +88,11 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 func newWatcher(s settings, reach *members.Client, cloneBytes bool) *Watcher {
 	reporter := report.New(s.logger, s.onStateChange)
 	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget, CloneBytes: cloneBytes})
-	pool := driver.NewPool(hub, driver.Config{
-		Engines: engine.Config{Share: s.share, Slice: delivery.Slice, Rest: hub.Rest}, Members: reach, Reporter: reporter,
-	})
+	engines := engine.Config{Share: s.share, Slice: delivery.Slice, Rest: hub.Rest, PrefixDenied: reporter.PrefixDenied}
+	for _, prefix := range s.sharedPrefixes {
+		engines.SharedPrefixes = append(engines.SharedPrefixes, wire.Spec{Key: prefix, End: clientv3.GetPrefixRangeEnd(prefix)})
+	}
+	pool := driver.NewPool(hub, driver.Config{Engines: engines, Members: reach, Reporter: reporter})
 	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, engines: pool.Engine, reporter: reporter}
 }
 

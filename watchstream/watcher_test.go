@@ -53,12 +53,14 @@ func TestNewSaysWhatToDoWithAClientThatItCannotUse(t *testing.T) {
 func TestAnInvalidOptionIsNamed(t *testing.T) {
 	c := embedtest.Start(t)
 	for name, opt := range map[string]watchstream.Option{
-		"option is nil":          nil,
-		"WithLogger(nil)":        watchstream.WithLogger(nil),
-		"WithStateHandler(nil)":  watchstream.WithStateHandler(nil),
-		"WithBacklogBudget(-1)":  watchstream.WithBacklogBudget(-1),
-		"WithStallTimeout(10ns)": watchstream.WithStallTimeout(10),
-		"WithCursorRefresh(-1s)": watchstream.WithCursorRefresh(-time.Second),
+		"option is nil":               nil,
+		"WithLogger(nil)":             watchstream.WithLogger(nil),
+		"WithStateHandler(nil)":       watchstream.WithStateHandler(nil),
+		`WithSharedPrefix([])`:        watchstream.WithSharedPrefix(),
+		`WithSharedPrefix(["/a" ""])`: watchstream.WithSharedPrefix("/a", ""),
+		"WithBacklogBudget(-1)":       watchstream.WithBacklogBudget(-1),
+		"WithStallTimeout(10ns)":      watchstream.WithStallTimeout(10),
+		"WithCursorRefresh(-1s)":      watchstream.WithCursorRefresh(-time.Second),
 	} {
 		_, err := watchstream.New(c.Client(), opt)
 		require.ErrorContains(t, err, name)

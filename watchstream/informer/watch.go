@@ -10,11 +10,11 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const (
-	streamKey = "watchstream-informer"
-
 	// openGrace is how long a watch that has ended may go on opening. etcd's
 	// Watcher never closes the stream of a watch that is cancelled half open.
 	openGrace = time.Second
@@ -28,11 +28,12 @@ const (
 
 var streams atomic.Uint64
 
-// withOwnStream makes a Watcher open a stream for ctx alone. Progress belongs
+// withOwnStream makes etcd's Watcher open a stream for ctx alone. Progress belongs
 // to a whole stream: on a shared one the informer's would reach the caller's
 // other watches, and any of them that was catching up would silence it.
+// watchstream's Watcher lets no catch-up do that, so there all informers share one.
 func withOwnStream(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, streamKey, strconv.FormatUint(streams.Add(1), 10))
+	return metadata.AppendToOutgoingContext(ctx, wire.InformerKey, strconv.FormatUint(streams.Add(1), 10))
 }
 
 // A watch is one call of Watch, and what is known of the progress on its stream.

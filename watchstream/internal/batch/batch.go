@@ -23,6 +23,9 @@ type Batch struct {
 	// Header has the revision of the last event.
 	Header wire.Header
 	Events []*mvccpb.Event
+	// Borrowed is set if watches that are not identical have these events, so that each needs
+	// bytes of its own. NoPrevKV is set if previous values were not asked for.
+	Borrowed, NoPrevKV bool
 	// Holders is how many times backlogs hold it.
 	Holders atomic.Int64
 

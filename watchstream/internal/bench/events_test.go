@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -15,7 +16,10 @@ var value = strings.Repeat("v", 256)
 func BenchmarkFanOut(b *testing.B) {
 	const twins, writes = 5000, 100
 	s := startServer(b)
-	times := inTurn(*rounds, []client{stock, ours}, func(who client) time.Duration {
+	times := inTurn(*rounds, []client{stock, ours, sends}, func(who client) time.Duration {
+		if who == sends {
+			return bareSends(twins, writes)
+		}
 		var consumers, delivered sync.WaitGroup
 		defer consumers.Wait()
 		cli := s.dial(who, s.near)
@@ -35,6 +39,33 @@ func BenchmarkFanOut(b *testing.B) {
 		})
 	})
 	addTimes("100 writes to 5,000 watches of one key", times)
+}
+
+// bareSends is the limit for a fan-out: every core sends its share of the goroutines a response
+// that is already made.
+func bareSends(goroutines, writes int) time.Duration {
+	var consumers, delivered sync.WaitGroup
+	defer consumers.Wait()
+	channels := make([]chan clientv3.WatchResponse, goroutines)
+	for i := range channels {
+		channels[i] = make(chan clientv3.WatchResponse, 1)
+		defer close(channels[i])
+		consumers.Go(func() {
+			for range channels[i] {
+				delivered.Done()
+			}
+		})
+	}
+	cores := runtime.GOMAXPROCS(0)
+	return spread(writes, 1, func(int) {
+		delivered.Add(goroutines)
+		spread(cores, cores, func(core int) {
+			for _, ch := range channels[core*goroutines/cores : (core+1)*goroutines/cores] {
+				ch <- clientv3.WatchResponse{}
+			}
+		})
+		delivered.Wait()
+	})
 }
 
 // oneWatch measures short spells, many times, since the two clients are close and the

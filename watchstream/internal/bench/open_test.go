@@ -28,7 +28,7 @@ func BenchmarkOpenFar(b *testing.B) {
 }
 
 func (s *server) timeOpening(endpoint string, n int) map[client]time.Duration {
-	return inTurn(*rounds, []client{stock, ours, bare, awaited}, func(who client) (took time.Duration) {
+	return inTurn(*rounds, []client{stock, ours, shared, bare, awaited}, func(who client) (took time.Duration) {
 		cli := s.dial(who, endpoint)
 		defer s.hangUp(cli)
 		switch who {
@@ -39,7 +39,7 @@ func (s *server) timeOpening(endpoint string, n int) map[client]time.Duration {
 		default:
 			took = spread(n, callers, func(i int) { cli.Watch(s.b.Context(), key(i)) })
 		}
-		require.Equal(s.b, n, s.tell("count"))
+		require.Equal(s.b, map[bool]int{true: 1, false: n}[who == shared], s.tell("count"))
 		return took
 	})
 }
@@ -114,4 +114,31 @@ func BenchmarkReconnect(b *testing.B) {
 		return time.Since(start)
 	})
 	addTimes(fmt.Sprintf("Reconnect 2,000 at %v round trip", roundTrip), times)
+}
+
+// BenchmarkOutage has each watch miss a write of its own, so that there is much history too.
+func BenchmarkOutage(b *testing.B) {
+	s := startServer(b)
+	measure := func(n int) func(client) time.Duration {
+		return func(who client) time.Duration {
+			cli := s.dial(who, s.far)
+			defer s.hangUp(cli)
+			s.tell("near")
+			s.put("/other", "") // or the stock client would replay the last write
+			watches := make([]clientv3.WatchChan, n)
+			spread(n, callers, func(i int) { watches[i] = cli.Watch(context.Background(), key(i)) })
+			s.tell("blackhole")
+			spread(n, callers, func(i int) { s.put(key(i), "") })
+			start := time.Now()
+			s.tell("drop")
+			for _, ch := range watches {
+				s.read(ch, 1)
+			}
+			return time.Since(start)
+		}
+	}
+	addTimes("20,000 each miss a write in an outage: all back", inTurn(1, []client{stock, ours, shared}, measure(20_000)))
+	times := inTurn(1, []client{ours, shared}, measure(50_000))
+	addRow("50,000 the same way", "", short(times[ours]), "")
+	addRow("  under a shared prefix", "", short(times[shared]), "")
 }

@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream"
 )
 
 // hang is how long a delay must last to be called one.
@@ -29,7 +31,7 @@ func BenchmarkIdle(b *testing.B) {
 	const n = 20_000
 	s := startServer(b)
 	goroutines := make(map[client]float64)
-	sizes := inTurn(*rounds, []client{stock, ours}, func(who client) int {
+	sizes := inTurn(few(), []client{stock, ours, shared}, func(who client) int {
 		cancels := make([]context.CancelFunc, n)
 		cli := s.dial(who, s.near)
 		defer s.hangUp(cli)
@@ -46,6 +48,7 @@ func BenchmarkIdle(b *testing.B) {
 	})
 	cell := func(who client) string { return fmt.Sprintf("%d B, %.0f goroutine", sizes[who], goroutines[who]) }
 	addRow("An idle watch with its own context", cell(stock), cell(ours), fmt.Sprintf("%.2fx less", float64(sizes[stock])/float64(sizes[ours])))
+	addRow("  under a shared prefix", "", cell(shared), fmt.Sprintf("%.2fx less", float64(sizes[stock])/float64(sizes[shared])))
 }
 
 func BenchmarkKill(b *testing.B) {
@@ -59,6 +62,8 @@ func BenchmarkKill(b *testing.B) {
 		}
 		addRow("Kill 100,000 on "+contexts+": worst delay", stockDelay, short(delays[ours]), "")
 	}
+	delays := inTurn(few(), []client{shared}, func(who client) time.Duration { return s.killDelay(who, 1_000_000, false) })
+	addRow("Kill 1,000,000 under a shared prefix: worst delay", "", short(delays[shared]), "")
 }
 
 // killDelay cancels n watches that each have a consumer. From then until the server is
@@ -69,13 +74,16 @@ func (s *server) killDelay(who client, n int, ownContexts bool) time.Duration {
 	cli := s.dial(who, s.near)
 	defer s.hangUp(cli)
 	survivor := cli.Watch(context.Background(), "/survivor")
-	shared, kill := context.WithCancel(context.Background())
+	if who == shared {
+		cli.Watch(context.Background(), keyPrefix+"survivor")
+	}
+	common, kill := context.WithCancel(context.Background())
 	cancels := []context.CancelFunc{kill}
 	if ownContexts {
 		cancels = append(make([]context.CancelFunc, n), kill)
 	}
 	spread(n, callers, func(i int) {
-		ctx := shared
+		ctx := common
 		if ownContexts {
 			ctx, cancels[i] = context.WithCancel(context.Background())
 		}
@@ -111,7 +119,10 @@ func (s *server) killDelay(who client, n int, ownContexts bool) time.Duration {
 	for _, cancel := range cancels {
 		cancel()
 	}
-	if !s.awaitWatchers(2, hang+time.Second) {
+	for w, _ := cli.Watcher.(*watchstream.Watcher); who == shared && w.Stats().Watches > 3; { // the server has no part in it
+		time.Sleep(5 * time.Millisecond)
+	}
+	if !s.awaitWatchers(map[bool]int{true: 3, false: 2}[who == shared], hang+time.Second) {
 		<-probing.Done()
 	}
 	stop()

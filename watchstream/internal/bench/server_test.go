@@ -58,6 +58,8 @@ func serve() error {
 		case "drop":
 			link.Drop()
 			link.Heal()
+		case "near":
+			link.SetDelay(0)
 		case "blackhole":
 			link.Blackhole()
 		case "rate":
@@ -145,7 +147,10 @@ func (s *server) dial(who client, endpoint string, opts ...watchstream.Option) *
 	require.NoError(s.b, err)
 	_, err = cli.Get(s.b.Context(), "/connect")
 	require.NoError(s.b, err)
-	if who == ours {
+	if who == shared {
+		opts = append(opts, watchstream.WithSharedPrefix(keyPrefix))
+	}
+	if who == ours || who == shared {
 		cli.Watcher, err = watchstream.New(cli, opts...)
 		require.NoError(s.b, err)
 	}

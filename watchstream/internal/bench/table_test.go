@@ -25,6 +25,10 @@ const (
 	bare
 	// awaited is a bare stream whose callers each wait for their answer, as Watch must.
 	awaited
+	// shared is ours with a shared prefix.
+	shared
+	// sends is channel sends alone, with no server or client.
+	sends
 )
 
 func median[T cmp.Ordered](values []T) T {
@@ -75,10 +79,13 @@ func addRow(work, stock, ours, ratio string) {
 
 func addTimes(work string, times map[client]time.Duration) {
 	addRow(work, short(times[stock]), short(times[ours]), fmt.Sprintf("%.2fx faster", float64(times[stock])/float64(times[ours])))
+	if took, ok := times[shared]; ok {
+		addRow("  under a shared prefix", "", short(took), fmt.Sprintf("%.2fx faster", float64(times[stock])/float64(took)))
+	}
 	for _, limit := range []struct {
 		who  client
 		name string
-	}{{bare, "a bare stream"}, {awaited, "a bare stream whose callers wait"}} {
+	}{{bare, "a bare stream"}, {awaited, "a bare stream whose callers wait"}, {sends, "bare channel sends"}} {
 		if took, ok := times[limit.who]; ok {
 			addRow(fmt.Sprintf("  %s: %s", limit.name, short(took)), "", "", fmt.Sprintf("%.2fx as long", float64(times[ours])/float64(took)))
 		}

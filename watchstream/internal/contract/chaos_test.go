@@ -155,7 +155,7 @@ func newChaos(t *testing.T, seed uint64) *chaos {
 		endpoints = append(endpoints, link.Endpoint())
 	}
 	// Small limits, so that a short run has pauses and moves too.
-	_, c.watcher = connect(t, c.cluster, via(endpoints...), watchstream.WithBacklogBudget(64*kib),
+	_, c.watcher = connect(t, c.cluster, via(endpoints...), watchstream.WithBacklogBudget(64*kib), watchstream.WithSharedPrefix(chaosPrefix+"1"),
 		watchstream.WithStallTimeout(1200*time.Millisecond), watchstream.WithCursorRefresh(500*time.Millisecond))
 	return c
 }
@@ -203,17 +203,22 @@ func (c *chaos) finished(err error) {
 	}
 }
 
-// churn runs one short watch, of a kind that often has a twin.
+// churn runs one short watch, of a kind that often has a twin, or lies inside another.
 func (c *chaos) churn(ctx context.Context, rng *rand.Rand) {
-	ctx, cancel := context.WithTimeout(withTenant(ctx, rng.IntN(2)), time.Duration(rng.IntN(400))*time.Millisecond)
+	ctx, cancel := context.WithTimeout(withTenant(ctx, rng.IntN(4)), time.Duration(rng.IntN(400))*time.Millisecond)
 	defer cancel()
-	key, opts := chaosKey(rng.IntN(3)), []clientv3.OpOption(nil)
-	if rng.IntN(2) == 0 {
+	first := 8 + rng.IntN(4) // on both sides of the start of the shared prefix
+	key, opts := chaosKey(first), []clientv3.OpOption(nil)
+	switch rng.IntN(3) {
+	case 0:
 		key, opts = chaosPrefix, append(opts, clientv3.WithPrefix())
+	case 1:
+		opts = append(opts, clientv3.WithRange(chaosKey(first+1+rng.IntN(6))))
 	}
 	opts = append(opts, [][]clientv3.OpOption{
 		nil, nil, nil, {clientv3.WithFilterPut()}, {clientv3.WithProgressNotify()}, {clientv3.WithCreatedNotify()},
-	}[rng.IntN(6)]...)
+		{clientv3.WithPrevKV()},
+	}[rng.IntN(7)]...)
 	if rng.IntN(2) == 0 {
 		opts = append(opts, clientv3.WithRev(max(1, c.revision.Load()+5-rng.Int64N(50))))
 	}

@@ -85,11 +85,11 @@ func TestACompactedTwinEndsAlone(t *testing.T) {
 	})
 }
 
-func TestOnlyIdenticalWatchesShare(t *testing.T) {
+func TestOnlyIdenticalWatchesOfOneKeyShare(t *testing.T) {
 	c := embedtest.Start(t)
 	_, w := connect(t, c, nil)
 	kinds := [][]clientv3.OpOption{
-		nil, {clientv3.WithPrefix()}, {clientv3.WithPrevKV()}, {clientv3.WithFragment()},
+		nil, {clientv3.WithPrevKV()}, {clientv3.WithFragment()},
 		{clientv3.WithProgressNotify()}, {clientv3.WithFilterPut()}, {clientv3.WithFilterDelete()},
 	}
 	for _, opts := range kinds {

@@ -82,7 +82,9 @@ type target struct {
 // "client/server".
 type except map[string]string
 
-var onlyOurs = []string{"ours", "twins"}
+var onlyOurs = []string{"ours", "twins", "riders"}
+
+var takesRiders = map[string]bool{"inprocess": true, "tcp": true, "etcd-3.5": true}
 
 // keep runs test on every server, with the stock client and with ours.
 func keep(t *testing.T, skip except, test func(*target)) {
@@ -98,6 +100,9 @@ func eachTarget(t *testing.T, clients []string, skip except, test func(*target))
 					if why, ok := skip[key]; ok {
 						t.Skip(why)
 					}
+				}
+				if client == "riders" && !takesRiders[s.name] {
+					t.Skip("only etcd's own answers allow riding")
 				}
 				test(newTarget(t, s, client))
 			})
@@ -125,6 +130,9 @@ func newTarget(t *testing.T, s server, client string) *target {
 	if client == "twins" {
 		x.cli.Watcher = &twinning{Watcher: x.ours}
 	}
+	if client == "riders" {
+		x.cli.Watcher = &twinning{Watcher: x.ours, wide: true}
+	}
 	return x
 }
 
@@ -137,16 +145,21 @@ func dial(t *testing.T, cfg clientv3.Config) *clientv3.Client {
 }
 
 // twinning opens a twin before every watch, so that each is a joiner. The twin
-// defaces whatever it is entitled to.
+// defaces whatever it is entitled to. If wide is set it watches all keys, so that each is a rider.
 type twinning struct {
 	clientv3.Watcher
+	wide  bool
 	twins sync.WaitGroup
 	// closing keeps a late Watch from adding to twins while Close waits for them.
 	closing sync.Mutex
 }
 
 func (w *twinning) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
-	twin := w.Watcher.Watch(ctx, key, opts...)
+	twinKey, twinOpts := key, opts
+	if w.wide {
+		twinKey, twinOpts = "", []clientv3.OpOption{clientv3.WithPrefix(), clientv3.WithPrevKV()}
+	}
+	twin := w.Watcher.Watch(ctx, twinKey, twinOpts...)
 	w.closing.Lock()
 	w.twins.Go(func() {
 		for resp := range twin {
@@ -207,6 +220,9 @@ func (x *target) compact(rev int64) {
 
 func (x *target) awaitWatchers(n int) {
 	x.Helper()
+	if x.client == "riders" {
+		n = min(n, 1)
+	}
 	if x.watchers != nil {
 		eventually(x.T, "the server's count of watchers", func() bool { return x.watchers() == n })
 	}

@@ -6,6 +6,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // recountWhenSpent is how many channels each new response has looked at while the budget is
@@ -17,6 +18,9 @@ var responseSize = int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
 // charge counts the copy of bt.Events[from:to].
 func (b *backlog) charge(bt *batch.Batch, from, to int) copied {
 	c := copied{batch: bt, bytes: responseSize + batch.StructSize(bt.Events[from:to])}
+	if bt.Borrowed {
+		c.bytes += int64(wire.Size(bt.Events[from:to]...))
+	}
 	b.account.hold(bt)
 	b.account.own(c.bytes)
 	return c

@@ -134,10 +134,18 @@ func (m *mailbox) put(o owner, bt *batch.Batch, from int) {
 // extent returns where the next response from bt ends. A copy for each of many twins can be
 // far larger than the batch, so when the budget is short they get one revision at a time.
 func (p *post) extent(bt *batch.Batch, from int) int {
-	if n := len(bt.Events) - from; n <= 1 || p.budget.affords(int64(n)*batch.EventSize) || bt.Holders.Load() <= 1 {
+	if n := len(bt.Events) - from; n <= 1 || p.budget.affords(copySize(bt, n)) || bt.Holders.Load() <= 1 {
 		return len(bt.Events)
 	}
 	return batch.FirstAfter(bt.Events, bt.Events[from].Kv.ModRevision)
+}
+
+// copySize estimates the memory of a copy of the last n events of bt.
+func copySize(bt *batch.Batch, n int) int64 {
+	if bt.Borrowed {
+		return bt.Size() * int64(n) / int64(len(bt.Events))
+	}
+	return batch.EventSize * int64(n)
 }
 
 // end delivers the backlog, then the response from last if it gives one, and then

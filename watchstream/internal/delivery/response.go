@@ -24,7 +24,7 @@ func setHeader(r *clientv3.WatchResponse, from wire.Header) {
 func response(b *batch.Batch, from, to int, cloneBytes bool) (r clientv3.WatchResponse) {
 	h := b.Header
 	if to > from {
-		r.Events, h.Revision = copyEvents(b.Events[from:to], cloneBytes), b.Events[to-1].Kv.ModRevision
+		r.Events, h.Revision = copyEvents(b.Events[from:to], cloneBytes || b.Borrowed, !b.NoPrevKV), b.Events[to-1].Kv.ModRevision
 	}
 	setHeader(&r, h)
 	return r
@@ -41,24 +41,24 @@ type ownEvent struct {
 
 // copyEvents returns structs that the caller may edit. Their bytes are the originals'
 // unless cloneBytes is set.
-func copyEvents(events []*mvccpb.Event, cloneBytes bool) []*clientv3.Event {
+func copyEvents(events []*mvccpb.Event, cloneBytes, prevKV bool) []*clientv3.Event {
 	if len(events) == 1 {
-		own := copyEvent(events[0], cloneBytes)
+		own := copyEvent(events[0], cloneBytes, prevKV)
 		own.only[0] = &own.event
 		return own.only[:]
 	}
 	copies := make([]*clientv3.Event, len(events))
 	for i, ev := range events {
-		copies[i] = &copyEvent(ev, cloneBytes).event
+		copies[i] = &copyEvent(ev, cloneBytes, prevKV).event
 	}
 	return copies
 }
 
-func copyEvent(ev *mvccpb.Event, cloneBytes bool) *ownEvent {
+func copyEvent(ev *mvccpb.Event, cloneBytes, prevKV bool) *ownEvent {
 	own := new(ownEvent)
 	own.event.Type, own.event.Kv = ev.Type, &own.kv
 	copyKeyValue(&own.kv, ev.Kv, cloneBytes)
-	if ev.PrevKv != nil {
+	if prevKV && ev.PrevKv != nil {
 		own.event.PrevKv = new(mvccpb.KeyValue)
 		copyKeyValue(own.event.PrevKv, ev.PrevKv, cloneBytes)
 	}
@@ -67,11 +67,11 @@ func copyEvent(ev *mvccpb.Event, cloneBytes bool) *ownEvent {
 
 func copyKeyValue(to, from *mvccpb.KeyValue, cloneBytes bool) {
 	to.CreateRevision, to.ModRevision, to.Version, to.Lease = from.CreateRevision, from.ModRevision, from.Version, from.Lease
+	to.Key, to.Value = from.Key, from.Value
 	if cloneBytes {
-		to.Key, to.Value = bytes.Clone(from.Key), bytes.Clone(from.Value)
-	} else { // clipped, so that an append copies
-		to.Key, to.Value = slices.Clip(from.Key), slices.Clip(from.Value)
+		to.Key, to.Value = bytes.Clone(to.Key), bytes.Clone(to.Value)
 	}
+	to.Key, to.Value = slices.Clip(to.Key), slices.Clip(to.Value) // so that an append copies
 }
 
 // failure remembers the response for the last error. One is slow to make, and all

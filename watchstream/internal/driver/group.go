@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // group is the watches that have the same outgoing gRPC metadata, and so can share a
@@ -20,12 +21,16 @@ type group struct {
 	engine *engine.Engine
 }
 
-// GroupKey is equal for two contexts exactly if their outgoing metadata is. It may
+// GroupKey is equal for two contexts if their outgoing metadata is, or differs only
+// in which informer it names. It may
 // hold a token, so it is never logged.
 func GroupKey(ctx context.Context) string {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	if len(md) == 0 {
 		return ""
+	}
+	if md[wire.InformerKey] != nil {
+		md[wire.InformerKey] = nil
 	}
 	return fmt.Sprintf("%q", map[string][]string(md)) // fmt sorts the keys
 }

@@ -1,7 +1,10 @@
 package engine
 
 import (
+	"errors"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -38,13 +41,16 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	}
 	s.sawAnswer(c.round, h.Revision)
 
-	f := c.feed
 	if c.purpose == probe {
 		conn.probeLogged = conn.dialect == wire.OldEtcd && wire.ProbeMetAuth(r)
-		if f != nil {
-			s.engine.requeue(f, measured)
-		}
-		f = &feed{stream: s} // should a server accept a probe, it is cancelled like any unwanted watch
+	}
+	if c.purpose == probe && c.feed != nil {
+		s.engine.requeue(c.feed, measured)
+		c.feed = nil
+	}
+	f := c.feed
+	if f == nil {
+		f = &feed{stream: s} // should the server make this watch, it is cancelled like any unwanted one
 	}
 	if wire.Refused(r) {
 		s.demote(f)
@@ -59,6 +65,10 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	}
 	f.id = r.WatchId
 	s.created(f, c, h)
+	s.seatPassengers(c.feed != nil && conn.ids == echoed, h)
+	if f.size == 0 && f.state == live {
+		conn.progress.need = due // for older feeds to board it, or else to drop it
+	}
 }
 
 // takeCreate removes the oldest create in flight, whose feed is gone until it is dealt with.
@@ -80,11 +90,14 @@ func (s *Stream) establish(r *pb.WatchResponse) {
 
 func (s *Stream) refused(f *feed, c create, reason string, h wire.Header) {
 	e := s.engine
-	if f.size == 0 {
+	if c.purpose == barrier && reason == wire.DuplicateIDReason {
+		if f.size > 0 {
+			s.join(f, s.primaryOf(f), h)
+		}
+		s.seatPassengers(true, h)
 		return
 	}
-	if c.purpose == barrier && reason == wire.DuplicateIDReason {
-		s.join(f, h)
+	if f.size == 0 && f.origin != forPrefix && !s.conn.hasPassenger() {
 		return
 	}
 	ending := cancellation(h, reason)
@@ -94,13 +107,20 @@ func (s *Stream) refused(f *feed, c create, reason string, h wire.Header) {
 			e.lapse(s)
 		}
 		e.requeue(f, watched)
+		for s.conn.hasPassenger() {
+			e.requeue(s.takeCreate().feed, watched)
+		}
 	case c.purpose == barrier && !wire.Denied(ending.Err):
 		// It may be the id that was refused, in other words. A create of its own will tell.
 		s.conn.noBarriers = true
 		e.requeue(f, measured)
 	default:
+		if errors.Is(ending.Err, rpctypes.ErrPermissionDenied) {
+			s.deny(f)
+		}
 		e.endAll(f, ending)
 	}
+	s.seatPassengers(false, h)
 }
 
 func (s *Stream) created(f *feed, c create, h wire.Header) {
@@ -111,7 +131,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	f.state, f.createdAt = live, h.Revision
 	cursor := f.from
 	switch {
-	case f.size == 0:
+	case f.size == 0 && f.origin != forPrefix:
 		e.drop(f)
 		return
 	case c.purpose == fromCursor:
@@ -131,8 +151,8 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	}
 	f.cursor = cursor
 	s.conn.progress.reached = min(s.conn.progress.reached, f.cursor)
-	if f.cursor < f.createdAt && (s.shares() || s != e.live) {
-		s.conn.progress.need = due // only progress shows that a quiet feed has caught up
+	if (f.cursor < f.createdAt && (s.shares() || s != e.live)) || (f.hasRiders() && f.subscribers.Empty()) {
+		s.conn.progress.need = due // only progress shows that a quiet feed has caught up, or moves riders
 	}
 	s.settle(f)
 }
@@ -142,7 +162,7 @@ func (s *Stream) open(f *feed, h wire.Header) {
 	e := s.engine
 	e.tokenRefusals = 0
 	e.permitted(f.spec)
-	for sub := range paced(s, f.subscribers.All()) {
+	for sub := range paced(s, f.everyone()) {
 		sub.cursor = sub.position() // the feed's cursor may go back to its member's revision
 		if !sub.opened {
 			sub.opened = true

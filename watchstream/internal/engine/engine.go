@@ -22,6 +22,10 @@ import (
 type Config struct {
 	// Share lets identical watches use one feed.
 	Share bool
+	// SharedPrefixes are ranges for which the engine keeps a feed of its own while any watch lies
+	// inside, widest first. PrefixDenied is told of each that the user turns out not to be permitted.
+	SharedPrefixes []wire.Spec
+	PrefixDenied   func(prefix string)
 	// HasPassword says that every new stream logs in afresh, so that a refused
 	// token is always worth another stream.
 	HasPassword bool
@@ -125,6 +129,7 @@ func (e *Engine) end(sub *Subscriber, ending Ending) {
 }
 
 func (e *Engine) endAll(f *feed, ending Ending) {
+	e.unload(f)
 	for f.size > 0 {
 		e.end(f.subscribers.Front(), ending)
 		e.pace()

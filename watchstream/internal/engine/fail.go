@@ -36,7 +36,7 @@ func (s *Stream) abandonAll() {
 // change of cluster, those that have no cursor in the old one start again on a new stream.
 func (s *Stream) abandon(f *feed) {
 	e, changed := s.engine, errors.Is(s.failure, health.ErrClusterChanged)
-	for sub := range f.subscribers.All() {
+	for sub := range f.everyone() {
 		if !changed || sub.opened || sub.heir || max(sub.cursor, f.from) > 0 {
 			e.end(sub, Ending{Err: s.failure})
 		}
@@ -90,7 +90,7 @@ func (e *Engine) clusterChanged(err error) {
 func (s *Stream) RejectOversized(size int, err error) (found bool) {
 	// The server reads in order, and would have answered all but the last few before it.
 	for n := 0; n < s.conn.inflight.Len() && !s.over(); n++ {
-		if c := s.conn.inflight.At(n); c.purpose != probe && c.feed.spec.CouldHaveSize(size) {
+		if c := s.conn.inflight.At(n); c.feed != nil && c.purpose != probe && c.purpose != passenger && c.feed.spec.CouldHaveSize(size) {
 			s.engine.endAll(c.feed, Ending{Err: err})
 			found = true
 		}

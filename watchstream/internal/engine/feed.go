@@ -17,6 +17,7 @@ const (
 	unsent             // on the control queue
 	creating           // on connection.inflight, where it stays if its subscribers leave
 	live               // on connection.live
+	riding             // on the deck of a host, and has no stream of its own
 	parked             // on pauses.parked: it holds one paused subscriber and has no stream
 )
 
@@ -25,6 +26,7 @@ type origin uint8
 
 const (
 	watched   origin = iota // a Watch call asked for it
+	forPrefix               // the engine keeps it for a shared prefix
 	measured                // and the server has since shown how far behind it is
 	displaced               // it was live on a stream that has no role, or is the catch-up stream
 	resumed                 // it was on the live stream, and stays there
@@ -40,6 +42,8 @@ type feed struct {
 	spec        wire.Spec
 	stream      *Stream
 	subscribers collection.WalkList[Subscriber, *Subscriber]
+	// deck is the one that it rides on, or else its own while it has riders.
+	deck *deck
 
 	id int64
 	// from is the cursor that the feed was asked to start after, or now.
@@ -51,7 +55,7 @@ type feed struct {
 	// progressBefore is how many progress requests were sent before the create.
 	progressBefore uint64
 
-	size   int32 // of subscribers
+	size   int32 // of its subscribers and its riders'
 	state  feedState
 	origin origin
 	sweep  sweepState
@@ -124,6 +128,9 @@ func (f *feed) attach(sub *Subscriber) {
 
 func (f *feed) grow(n int32) {
 	f.size += n
+	if f.state == riding {
+		f.deck.host.grow(n)
+	}
 	if f.stream != nil {
 		f.stream.watches += int(n)
 	}
@@ -139,8 +146,14 @@ func (e *Engine) move(sub *Subscriber, to *feed) {
 	if to != nil {
 		to.attach(sub)
 	}
+	host := f.carrier()
 	if f.size == 0 {
 		e.drop(f)
+	} else if f.subscribers.Empty() {
+		f.stream.conn.progress.need = due // its riders are to leave
+	}
+	if host != f && host.size == 0 {
+		e.drop(host)
 	}
 }
 
@@ -154,6 +167,8 @@ func (e *Engine) drop(f *feed) {
 		s.demote(f) // the cancel waits for the answer, which brings the id
 	case live:
 		s.cancel(f)
+	case riding:
+		f.alight()
 	case parked:
 		e.unpark(f)
 	case gone:
@@ -190,7 +205,7 @@ func (e *Engine) requeue(f *feed, why origin) {
 	case f.size == 0:
 	case f.stream != nil && f.stream.failure != nil:
 		f.stream.abandon(f)
-	case f.cursor == now && f.subscribers.Front().opened:
+	case f.cursor == now && !f.hasRiders() && f.subscribers.Front().opened:
 		e.endAll(f, Ending{Err: errNoCursor})
 	default:
 		if f.origin == refill && !f.catchingUp() {
@@ -204,7 +219,7 @@ func (e *Engine) requeue(f *feed, why origin) {
 func (e *Engine) restart(f *feed) {
 	if int(f.size) <= e.config.Slice { // the others may all have joined since the feed's cursor last moved
 		lowest := int64(math.MaxInt64)
-		for sub := range f.subscribers.All() {
+		for sub := range f.everyone() {
 			lowest = min(lowest, sub.position())
 		}
 		f.cursor = lowest
@@ -212,7 +227,7 @@ func (e *Engine) restart(f *feed) {
 	f.from, f.createdAt = f.cursor, never
 	s := e.home(f)
 	twin := s.unsentTwin(f)
-	if twin == nil || f.size > 1 || (twin.origin >= refill) != (f.origin >= refill) {
+	if twin == nil || f.size > 1 || f.hasRiders() || (twin.origin >= refill) != (f.origin >= refill) {
 		s.enqueue(f)
 		return
 	}

@@ -80,7 +80,7 @@ func (s *Stream) leave() {
 func (s *Stream) bequeath() {
 	c := &s.conn
 	for n := 0; n < maxTake && c.bequests > 0; n, c.bequests = n+1, c.bequests-1 {
-		if f := c.live.Rotate(); f != nil && f.cursor >= f.createdAt {
+		if f := c.live.Rotate(); f != nil && f.cursor >= f.createdAt && !f.subscribers.Empty() {
 			s.heirOf(f)
 		}
 	}
@@ -120,6 +120,12 @@ func (s *Stream) passOn(f *feed) bool {
 	if (s.retired() && !s.leaving) || s.conn.dialect < wire.OldEtcd {
 		return false
 	}
+	return !f.subscribers.Empty() && s.handOver(f)
+}
+
+// handOver gives f an heir, and moves its subscribers if that is ready. It reports false if
+// the heir has come to nothing.
+func (s *Stream) handOver(f *feed) bool {
 	h := s.heirOf(f)
 	if h.sub.feed == nil {
 		return false
@@ -130,15 +136,18 @@ func (s *Stream) passOn(f *feed) bool {
 		}
 		h.admit(sub)
 	}
+	if f.subscribers.Empty() { // it may live on for its riders
+		s.disinherit(f)
+	}
 	return true
 }
 
 // ready reports whether the subscribers of the old feed can take the heir's place.
 func (h *heir) ready() bool {
-	next := h.sub.feed
-	if next == nil || h.start == now || h.of.cursor < h.start {
+	if h.sub.feed == nil || h.start == now || h.of.carrier().cursor < h.start {
 		return false
 	}
+	next := h.sub.feed.carrier()
 	if next == next.stream.delivering { // the heir may not have had that batch yet
 		h.old.conn.progress.need = due // to try again
 		return false
@@ -158,7 +167,7 @@ func (h *heir) admit(sub *Subscriber) {
 	}
 	sub.cursor = max(sub.cursor, h.sub.cursor)
 	if sub.progressCalls < e.progressCalls {
-		next.stream.owe()
+		next.carrier().stream.owe()
 	}
 	e.move(sub, next)
 }

@@ -61,8 +61,8 @@ func (e *Engine) Resume(sub *Subscriber) (paused bool) {
 	case f.state == parked:
 		paused = true
 		e.pauses.ready.Push(f)
-	case f.state == live && sub.progressCalls < e.progressCalls:
-		f.stream.owe()
+	case f.carrier().state == live && sub.progressCalls < e.progressCalls:
+		f.carrier().stream.owe()
 	}
 	e.flush()
 	return paused
@@ -108,5 +108,5 @@ func (s *Stream) WouldPause(r *pb.WatchResponse) bool {
 		return false
 	}
 	f := s.conn.byID.Get(r.WatchId)
-	return f != nil && f.state == live && f.catchingUp() && f.subscribers.Front().sink.Full()
+	return f != nil && f.state == live && f.catchingUp() && !f.subscribers.Empty() && f.subscribers.Front().sink.Full()
 }

@@ -1,6 +1,10 @@
 package engine
 
-import "github.com/watchstream/etcdwatch/watchstream/internal/wire"
+import (
+	"iter"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
 
 // etcd answers a progress request only if every watch on the stream has caught up,
 // its answer does not name the request, and a later Created may overtake it. The
@@ -56,7 +60,7 @@ func (s *Stream) askProgress() { s.conn.wantProgress, s.conn.progress.need = tru
 
 // hurry asks for progress at once, unless a request is already on its way or being repeated.
 func (s *Stream) hurry() {
-	if p := &s.conn.progress; s.conn.dialect == wire.Etcd && p.asked == p.answered && s.conn.byID.Len() < feedsPerTick {
+	if p := &s.conn.progress; s.conn.dialect == wire.Etcd && p.asked == p.answered && s.watches < feedsPerTick {
 		s.askProgress()
 	} else {
 		p.need = due
@@ -184,7 +188,7 @@ func (s *Stream) streamProgress(h wire.Header) {
 			s.conn.wantProgress = s.conn.wantProgress || p.answered < p.asked // each answer raises the bound
 			continue
 		}
-		if fresh {
+		if fresh && round > 0 {
 			s.serveRound(f, h, round)
 		}
 		f.cursor = max(f.cursor, h.Revision)
@@ -194,6 +198,7 @@ func (s *Stream) streamProgress(h wire.Header) {
 	}
 	for f := range paced(s, s.conn.live.All()) {
 		s.settle(f)
+		s.regroup(f)
 	}
 	if fresh && inRound {
 		p.phase = noRound
@@ -205,7 +210,7 @@ func (s *Stream) streamProgress(h wire.Header) {
 
 func (s *Stream) serveRound(f *feed, h wire.Header, round uint64) {
 	p := &s.conn.progress
-	for sub := range paced(s, f.subscribers.All()) {
+	for sub := range paced(s, f.everyone()) {
 		switch at := max(sub.position(), s.engine.untrustedProgress); {
 		case sub.progressCalls >= round:
 		case at > h.Revision: // progress never goes back
@@ -226,7 +231,7 @@ func (s *Stream) passOnProgress(h wire.Header) {
 	}
 	for f := range paced(s, s.conn.live.All()) {
 		if s.conn.progress.covers(f, h.Revision) {
-			s.notify(f, h)
+			s.notify(f.everyone(), h)
 		}
 	}
 }
@@ -239,12 +244,12 @@ func (s *Stream) feedProgress(f *feed, h wire.Header) {
 	}
 	if s.conn.dialect < wire.OldEtcd {
 		if s.engine.admitUntrusted(h.Revision) {
-			s.notify(f, h)
+			s.notify(f.subscribers.All(), h)
 		}
 		return
 	}
 	if h.Revision >= s.engine.untrustedProgress {
-		s.notify(f, h)
+		s.notify(f.subscribers.All(), h)
 	}
 	f.cursor = max(f.cursor, h.Revision)
 	s.settle(f)
@@ -259,8 +264,8 @@ func (e *Engine) admitUntrusted(revision int64) bool {
 	return true
 }
 
-func (s *Stream) notify(f *feed, h wire.Header) {
-	for sub := range paced(s, f.subscribers.All()) {
+func (s *Stream) notify(subscribers iter.Seq[*Subscriber], h wire.Header) {
+	for sub := range paced(s, subscribers) {
 		if sub.position() <= h.Revision {
 			sub.sink.Progress(h)
 		}

@@ -71,6 +71,7 @@ func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h wire.Header) {
 // endUpTo ends the subscribers of f, which is gone, that are no further on than lost. The
 // others begin again.
 func (s *Stream) endUpTo(f *feed, lost int64, ending Ending) {
+	s.engine.unload(f)
 	lowest := int64(math.MaxInt64)
 	for sub := range paced(s, f.subscribers.All()) {
 		if at := sub.position(); at <= lost {
@@ -192,11 +193,16 @@ func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 	last := events[len(events)-1].Kv.ModRevision
 	b := &batch.Batch{Header: h.At(last), Events: events}
 	s.delivering = f
+	b.Borrowed = f.hasRiders() && s.deliverToRiders(f, b)
+	s.offerAll(f, b)
+	f.cursor = max(f.cursor, last)
+	s.engine.freeSlot(f)
+}
+
+func (s *Stream) offerAll(f *feed, b *batch.Batch) {
 	for sub := range paced(s, f.subscribers.All()) {
 		if !sub.offer(b) {
 			s.engine.pause(sub, b)
 		}
 	}
-	f.cursor = max(f.cursor, last)
-	s.engine.freeSlot(f)
 }

@@ -19,7 +19,8 @@ const (
 	probe       purpose = iota // to be refused. If it has a feed, that waits for the store's revision.
 	fromCursor                 // to make a watch with a start revision
 	fromPresent                // to make one without
-	barrier                    // to have the id of the feed's primary refused
+	barrier                    // to have the id of the feed's primary, or of a host, refused
+	passenger                  // not sent: the answer to the create before it is its answer too
 )
 
 // create is a create request that awaits its answer.
@@ -47,13 +48,20 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 		return buf
 	}
 	s.bequeath()
+	for _, prefix := range c.wanted {
+		if s.primaryOf(&feed{spec: prefix}) == nil {
+			s.sendPrefix(&buf, prefix)
+		}
+	}
+	c.wanted = nil
+	var host *feed
 	for n := 0; n < maxTake && s.mayCreate() && s.queue.NextCreate() != nil; n++ {
 		f := s.queue.NextCreate()
 		s.dequeue(f)
 		if f.sweep == noSweep && s.engine.home(f) != s { // more is known of the store now
 			s.engine.restart(f)
-		} else {
-			buf = append(buf, s.sendCreate(f))
+		} else if !s.embark(&buf, f, &host) {
+			buf, host = append(buf, s.sendCreate(f)), nil
 		}
 	}
 	for n := 0; n < maxTake && s.queue.CancelReady(); n++ {
@@ -74,7 +82,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 // sendable reports whether Take has anything beyond a connection's first probe,
 // which the driver takes unprompted.
 func (s *Stream) sendable() bool {
-	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 ||
+	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 || len(s.conn.wanted) > 0 ||
 		(s.mayCreate() && (s.queue.NextCreate() != nil || s.wantsProbe())))
 }
 
@@ -116,11 +124,11 @@ func (s *Stream) sendCreate(f *feed) wire.Request {
 		return s.sendProbe(f)
 	case f.sweep != noSweep:
 		c.id = f.id
-	case c.purpose == fromPresent && p != nil && f.origin == watched && s.takesBarriers():
+	case c.purpose == fromPresent && p != nil && f.origin == watched && !f.hasRiders() && s.takesBarriers():
 		c.id, c.purpose = p.id, barrier
 	default:
 		c.id = s.newID()
-		if c.purpose == fromPresent && p == nil && s.shares() {
+		if c.purpose == fromPresent && p == nil && s.shares() && (f.deck == nil || !f.deck.closed) {
 			s.promote(f)
 		}
 	}

@@ -25,18 +25,30 @@ func (s *Stream) takesBarriers() bool {
 }
 
 func (s *Stream) promote(f *feed) {
-	s.conn.primaries.Set(hash(f.spec), f)
+	key := hash(f.spec)
+	if s.conn.primaries.Get(key) != nil {
+		return // another spec has that hash
+	}
+	s.conn.primaries.Set(key, f)
+	if f.spec.End != "" && f.spec.Valid() {
+		s.conn.hosts.add(f, s.conn.visits)
+		s.conn.lastHost = s.conn.visits
+	}
 }
 
 func (s *Stream) demote(f *feed) {
 	if key := hash(f.spec); s.conn.primaries.Get(key) == f {
 		s.conn.primaries.Delete(key)
+		if f.spec.End != "" {
+			s.conn.hosts.remove(f)
+		}
 	}
 }
 
-// join acts on a barrier that the server passed at the revision in h.
-func (s *Stream) join(f *feed, h wire.Header) {
-	if p := s.primaryOf(f); p != nil && p.state == live && (f.from == now || max(h.Revision, p.cursor) <= f.from) {
+// join acts on a barrier that the server passed at the revision in h, for f to join p,
+// which may be nil.
+func (s *Stream) join(f, p *feed, h wire.Header) {
+	if p != nil && p.state == live && (f.from == now || max(h.Revision, p.cursor) <= f.from) {
 		// Later events may have overtaken the answer. A joiner can do without them, as
 		// they were written while its Watch call was still running.
 		h.Revision = max(h.Revision, p.cursor)
@@ -63,8 +75,10 @@ func (s *Stream) settle(f *feed) {
 	}
 	switch p := s.primaryOf(f); {
 	case p == f:
+	case p == nil && f.hasRiders() && (f.deck.closed || (f.subscribers.Empty() && !s.keeps(f))):
 	case p == nil:
 		s.promote(f)
+	case f.subscribers.Empty(): // it has only riders, which will leave by themselves
 	case p.state == live && p.cursor <= f.cursor:
 		s.merge(f, p)
 	default:
@@ -72,12 +86,17 @@ func (s *Stream) settle(f *feed) {
 	}
 }
 
-func (s *Stream) merge(f, primary *feed) {
+// merge moves the subscribers of f to a feed with the same spec, or has them ride on a wider one.
+func (s *Stream) merge(f, into *feed) {
 	for sub := range paced(s, f.subscribers.All()) {
-		if primary.state != live { // its own subscribers have all left meanwhile
+		switch {
+		case into.state != live: // its own subscribers have all left meanwhile
 			s.conn.progress.need = due
 			return
+		case into.spec == f.spec:
+			s.engine.move(sub, into)
+		default:
+			s.engine.move(sub, into.riderFor(f.spec))
 		}
-		s.engine.move(sub, primary)
 	}
 }

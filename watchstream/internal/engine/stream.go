@@ -72,7 +72,14 @@ type connection struct {
 	live      feedList
 	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
 	primaries collection.Table[uint64, *feed] // by the hash of their spec
-	fragments map[int64][]*mvccpb.Event       // the unfinished response of a live feed
+	hosts     index                           // those of the primaries that have a range
+	// visits counts calls of Probe, and lastHost is what it was when a host was last added.
+	visits, lastHost, evictions uint32
+	// denied has the shared prefixes that the user may not read.
+	denied []string
+	// wanted has those that are to be created for feeds that are live already.
+	wanted    []wire.Spec
+	fragments map[int64][]*mvccpb.Event // the unfinished response of a live feed
 	progress  progress
 
 	// heirs has those of the live feeds, and bequests is how many more feeds are to get one.
@@ -98,6 +105,9 @@ func (s *Stream) Status(st *health.Status) {
 // its log for every probe gets only one in probesPerNoisyProbe.
 func (s *Stream) Probe() {
 	c := &s.conn
+	if c.visits++; c.visits == c.lastHost+c.hostVisits() && c.hosts.root != nil && c.byID.Len() > 1 {
+		c.progress.need = due // older feeds may board now
+	}
 	if s.watches == 0 {
 		s.idleVisits++
 		s.engine.flush()
@@ -141,6 +151,10 @@ func (s *Stream) Disconnect() {
 		why = resumed
 	}
 	s.conn.dialect = wire.Unknown // which keeps others from using the connection meanwhile
+	for _, h := range s.conn.heirs.Values() {
+		s.disinherit(h.of)
+		e.pace()
+	}
 	for f := s.conn.live.Front(); f != nil && !s.over(); f = s.conn.live.Front() {
 		s.unlist(f)
 		e.requeue(f, why)
@@ -206,6 +220,9 @@ func (s *Stream) wake() {
 
 // stop ends the gRPC stream, which frees every watch on the server at once.
 func (s *Stream) stop() {
+	for f := range s.conn.live.All() { // shared prefixes that wait for their first rider
+		s.unlist(f)
+	}
 	s.engine.config.Counters.CancelsCoalesced += uint64(s.conn.creating)
 	s.conn.inflight, s.conn.creating = collection.FIFO[create]{}, 0
 	s.queue.DropCancels()

@@ -36,14 +36,15 @@ func (sub *Subscriber) Key() string {
 }
 
 // position is the revision up to which sub has everything that it needs.
-func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.cursor) }
+func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.carrier().cursor) }
 
 // offer gives sub what it lacks of b, and reports false if its sink refuses that.
 func (sub *Subscriber) offer(b *batch.Batch) bool {
-	if sub.cursor >= b.Header.Revision {
+	at := sub.position()
+	if at >= b.Header.Revision {
 		return true
 	}
-	if !sub.sink.Deliver(b, batch.FirstAfter(b.Events, sub.cursor)) {
+	if !sub.sink.Deliver(b, batch.FirstAfter(b.Events, at)) {
 		return false
 	}
 	sub.cursor = b.Header.Revision

@@ -3,6 +3,7 @@
 package report
 
 import (
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -39,13 +40,16 @@ const handlerGrace = 250 * time.Millisecond
 
 // Reporter is safe for concurrent use.
 type Reporter struct {
-	log     *relay[Change]
+	logger  *zap.Logger
+	log     *relay[func()]
 	handler *relay[Change] // nil if there is none
+	// denied has the prefixes that have been logged.
+	denied sync.Map
 }
 
 // New returns a reporter to logger and to handle, which may be nil.
 func New(logger *zap.Logger, handle func(Change)) *Reporter {
-	r := &Reporter{log: newRelay(func(c Change) { logChange(logger, c) })}
+	r := &Reporter{logger: logger, log: newRelay(func(write func()) { write() })}
 	if handle != nil {
 		r.handler = newRelay(handle)
 	}
@@ -54,7 +58,7 @@ func New(logger *zap.Logger, handle func(Change)) *Reporter {
 
 // Report logs c and gives it to the handler.
 func (r *Reporter) Report(c Change) {
-	r.log.Post(c)
+	r.log.Post(func() { logChange(r.logger, c) })
 	r.Routine(c)
 }
 
@@ -62,6 +66,15 @@ func (r *Reporter) Report(c Change) {
 func (r *Reporter) Routine(c Change) {
 	if r.handler != nil {
 		r.handler.Post(c)
+	}
+}
+
+// PrefixDenied logs, once for each prefix, that the user may not read all of it.
+func (r *Reporter) PrefixDenied(prefix string) {
+	if _, logged := r.denied.LoadOrStore(prefix, true); !logged {
+		r.log.Post(func() {
+			r.logger.Warn("the user may not read all of a shared prefix, so each watch under it gets its own on the server", zap.String("prefix", prefix))
+		})
 	}
 }
 

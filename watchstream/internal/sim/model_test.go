@@ -149,7 +149,7 @@ func (c *conn) refusal(r *pb.WatchCreateRequest) string {
 		return rpctypes.ErrCompacted.Error()
 	case c.token != c.sim.store.token:
 		return rpctypes.ErrGRPCInvalidAuthToken.Error()
-	case string(r.Key) == forbiddenKey:
+	case matches(wire.Spec{Key: string(r.Key), End: string(r.RangeEnd)}, &mvccpb.Event{Kv: &mvccpb.KeyValue{Key: []byte(forbiddenKey)}}):
 		return rpctypes.ErrGRPCPermissionDenied.Error()
 	case c.find(r.WatchId) >= 0 && r.WatchId != 0 && !c.ignoresIDs():
 		if c.dialect != wire.Etcd {
@@ -269,7 +269,7 @@ func (c *conn) fetch(w *serverWatch, upTo int64) (events []*mvccpb.Event) {
 	for _, ev := range c.sim.store.between(w.spec, w.next-1, upTo) {
 		atEdge := ev.Kv.ModRevision == c.sim.store.compacted && ev.Kv.ModRevision <= w.createdAt && w.start > 0 && c.dialect != wire.Foreign
 		switch {
-		case atEdge && c.dialect == wire.OldEtcd && ev.Type == mvccpb.DELETE && !w.exposed:
+		case atEdge && c.dialect == wire.OldEtcd && ev.Type == mvccpb.DELETE && ev.Kv.ModRevision == w.start && !w.exposed:
 			c.sim.reached["skipped delete"]++
 		case w.spec.PrevKV && !atEdge:
 			events = append(events, &mvccpb.Event{Type: ev.Type, Kv: ev.Kv, PrevKv: ev.Kv})

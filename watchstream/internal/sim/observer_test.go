@@ -78,6 +78,9 @@ func (o *observer) Deliver(b *batch.Batch, from int) bool {
 		return false
 	}
 	got := b.Events[from:]
+	if b.Borrowed {
+		o.sim.reached["ride"]++
+	}
 	if o.vague {
 		o.has, o.vague = min(o.has, got[0].Kv.ModRevision-1), false
 	}
@@ -85,6 +88,7 @@ func (o *observer) Deliver(b *batch.Batch, from int) bool {
 	o.check(b.Header.Revision == last, "the header says %d and the last event %d", b.Header.Revision, last)
 	want := o.sim.store.between(o.spec, o.has, last)
 	for _, ev := range got {
+		o.check(o.spec.PrevKV || ev.PrevKv == nil || b.NoPrevKV, "got a previous value that it did not ask for")
 		o.check(!o.spec.PrevKV || ev.PrevKv != nil || o.revision > 0 && !o.wasPaused, "got %v without its previous value", ev)
 	}
 	o.check(slices.EqualFunc(got, want, func(a, b *mvccpb.Event) bool { return a.Kv == b.Kv }), "got events %v, want %v", got, want)

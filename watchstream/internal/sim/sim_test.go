@@ -53,7 +53,7 @@ func TestSimulation(t *testing.T) {
 	for _, what := range []string{
 		"event", "progress", "compacted", "pause", "barrier", "replaced", "renewal", "storm",
 		"move", "left", "stale read", "rolled back", "oversized", "proxy skip", "crowd",
-		"rest", "sweep", "catch-up stream", "hand-over",
+		"rest", "sweep", "catch-up stream", "hand-over", "ride", "denied",
 	} {
 		if count > 1 && reached[what] == 0 {
 			t.Errorf("no schedule reached %q", what)
@@ -103,6 +103,8 @@ func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
 	s.store = &store{id: 1, rev: 1, applied: slices.Repeat([]int64{1}, len(s.dialects))}
 	s.config = engine.Config{Share: s.chance(85), HasPassword: true, Rest: s.interrupt}
 	s.config.Slice = pick(s, []int{1, 3, 256})
+	s.config.SharedPrefixes = pick(s, [][]wire.Spec{nil, nil, {{Key: "a", End: "r"}}, {{Key: "a", End: "zz"}, {Key: "a", End: "c"}}})
+	s.config.PrefixDenied = func(string) { s.reached["denied"]++ }
 	s.newEngine()
 	s.startHealth()
 	return s
@@ -118,7 +120,8 @@ func (s *sim) failf(format string, args ...any) {
 	for _, d := range s.drivers {
 		s.t.Logf("a stream on member %d has %d watches: %+v", d.conn.member, len(d.conn.watches), d.record.Status)
 	}
-	s.t.Logf("servers %v, proxy %v, faults %v, applied %v, %+v", s.dialects, s.proxy, s.network.faults, s.store.applied, s.config)
+	s.t.Logf("servers %v, proxy %v, faults %v, applied %v, %+v", s.dialects, s.proxy, s.network.faults, s.store.applied, s.config.Counters)
+	s.t.Logf("sharing %v, prefixes %v, slice %d", s.config.Share, s.config.SharedPrefixes, s.config.Slice)
 	s.t.Fatalf("%s\nreplay with: SEED=%d go test -run TestSimulation ./watchstream/internal/sim",
 		fmt.Sprintf(format, args...), s.seed)
 }
@@ -190,7 +193,8 @@ func (s *sim) subscribe() {
 	spec := pick(s, []wire.Spec{
 		{Key: "a"}, {Key: "a"}, {Key: "a"}, {Key: "b"}, {Key: "quiet"}, {Key: "quiet"}, {Key: "a", End: "d"},
 		{Key: "a", End: "d", Fragment: true}, {Key: "a", End: "d", FilterPut: true},
-		{Key: "c", ProgressNotify: true}, {Key: "b", PrevKV: true}, {Key: forbiddenKey},
+		{Key: "c", ProgressNotify: true}, {Key: "b", PrevKV: true},
+		{Key: "b", End: "c", FilterDelete: true}, {Key: "a", End: "x", PrevKV: true}, {Key: forbiddenKey},
 	})
 	if s.chance(1) {
 		spec.Key = oversizedKey
@@ -303,13 +307,13 @@ func (s *sim) replay() {
 		}
 		s.resume()
 		s.rest()
-		current := s.watch(wire.Spec{Key: "a", End: "live"}, 0)
+		current := s.watch(wire.Spec{Key: "0", End: "0live"}, 0)
 		s.rest()
 		start := s.store.rev + 1
 		for range 20 {
 			s.writeKeys(3) // which the live stream does not hear of
 		}
-		old := s.watch(wire.Spec{Key: "a", End: "yesterday"}, start)
+		old := s.watch(wire.Spec{Key: "1", End: "1old"}, start)
 		for range maxRestRounds {
 			if old.opened {
 				break
@@ -318,11 +322,11 @@ func (s *sim) replay() {
 				_, _, _, _ = d.take(), d.conn.read(), d.conn.send(), d.receive()
 			}
 		}
-		if streamOf("yesterday") == streamOf("live") {
+		if streamOf("1old") == streamOf("0live") {
 			s.failf("a replay shares the live stream")
 		}
 		s.reached["catch-up stream"]++
-		if s.rest(); streamOf("yesterday") != streamOf("live") {
+		if s.rest(); streamOf("1old") != streamOf("0live") {
 			s.failf("a replay that has caught up was not handed over")
 		}
 		s.reached["hand-over"]++
@@ -495,6 +499,11 @@ func (s *sim) checkServerWatches() {
 				s.failf("twins of %+v never merged", w.spec)
 			}
 			specs = append(specs, w.spec)
+			wanted := func(o *observer) bool { return o.spec.Key == w.spec.Key && o.spec.End == w.spec.End }
+			shared := slices.Contains(s.config.SharedPrefixes, wire.Spec{Key: w.spec.Key, End: w.spec.End})
+			if !shared && !slices.ContainsFunc(s.active(), wanted) && s.honest() && !s.failed {
+				s.failf("the server still has %+v, for its riders", w.spec)
+			}
 		}
 	}
 	if feeds := s.config.Counters.Feeds; total != feeds {

@@ -1,0 +1,149 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// A new feed boards a host behind a barrier for the host's whole range. A user who may read that
+// may read any part, so one barrier serves all the feeds that wait when it is sent. They follow
+// it as passengers: creates in flight for which nothing is sent.
+//
+// A feed that is live by itself boards when progress has brought it level with the host.
+
+// hostVisits is how many visits a host must have lasted before feeds that were there first board
+// it. Otherwise a short watch of a wide range would cost the server a cancel and a create for
+// each. It doubles whenever riders have had to leave a host, in case that is a habit.
+func (conn *connection) hostVisits() uint32 { return 2 << min(conn.evictions, 8) }
+
+// hostFor returns a feed that f could ride on and that accept agrees to, or nil. It is creating or live.
+func (s *Stream) hostFor(f *feed, accept func(*node) bool) (host *feed) {
+	s.conn.hosts.root.holding(f.spec.Start(), func(n *node) bool {
+		if n.feed.spec != f.spec && n.feed.spec.Covers(&f.spec) && accept(n) {
+			host = n.feed
+		}
+		return host == nil
+	})
+	return host
+}
+
+// sharedPrefixFor returns the spec of the feed that the engine is to keep for f, if there is one.
+func (s *Stream) sharedPrefixFor(f *feed) (wire.Spec, bool) {
+	for _, prefix := range s.engine.config.SharedPrefixes {
+		denied := slices.Contains(s.conn.denied, prefix.Key)
+		if prefix.PrevKV = f.spec.PrevKV; !denied && prefix.Covers(&f.spec) {
+			return prefix, prefix != f.spec
+		}
+	}
+	return wire.Spec{}, false
+}
+
+// keeps reports whether f is to stay for its riders, though no caller wants it.
+func (s *Stream) keeps(f *feed) bool {
+	spec := f.spec
+	spec.PrevKV = false
+	return slices.Contains(s.engine.config.SharedPrefixes, spec)
+}
+
+func (s *Stream) mayBoard(f *feed) bool {
+	return s.shares() && s.takesBarriers() && s == s.engine.live && !f.hasRiders()
+}
+
+// embark makes f a passenger if it has a host, or can be given one, and reports whether it did.
+// last is the host of the create that this Take sent last, if that will do for f too.
+func (s *Stream) embark(buf *[]wire.Request, f *feed, last **feed) bool {
+	if !s.mayBoard(f) || f.origin != watched || s.purposeOf(f) != fromPresent {
+		return false
+	}
+	host := s.hostFor(f, func(*node) bool { return true })
+	if host == nil {
+		prefix, ok := s.sharedPrefixFor(f)
+		if !ok {
+			return false
+		}
+		host = s.sendPrefix(buf, prefix)
+	} else if host != *last {
+		s.sent(create{purpose: barrier, id: host.id})
+		*buf = append(*buf, wire.Request{Kind: wire.Create, ID: host.id, Spec: host.spec})
+	}
+	*last = host
+	s.sent(create{feed: f, purpose: passenger, id: host.id})
+	return true
+}
+
+func (conn *connection) hasPassenger() bool {
+	return conn.inflight.Len() > 0 && conn.inflight.Front().purpose == passenger
+}
+
+// seatPassengers deals with those behind a create that was answered at the revision in h.
+// Unless that showed the user's permission, each is created by itself.
+func (s *Stream) seatPassengers(permitted bool, h wire.Header) {
+	for s.conn.hasPassenger() && !s.over() {
+		c := s.takeCreate()
+		if host := s.conn.byID.Get(c.id); permitted && c.feed.size > 0 {
+			s.join(c.feed, host, h)
+		} else {
+			s.engine.requeue(c.feed, measured)
+		}
+		s.engine.pace()
+	}
+}
+
+// deny notes that the user may not read all of a shared prefix.
+func (s *Stream) deny(f *feed) {
+	if s.keeps(f) && !slices.Contains(s.conn.denied, f.spec.Key) {
+		s.conn.denied = append(s.conn.denied, f.spec.Key)
+		s.engine.config.PrefixDenied(f.spec.Key)
+	}
+}
+
+// regroup is called for each live feed when progress has come. It has f board a host, or has
+// its riders leave it.
+func (s *Stream) regroup(f *feed) {
+	switch {
+	case f.state != live || f.cursor < f.createdAt || s.over():
+	case f.size == 0: // a shared prefix that nobody has boarded after all
+		s.engine.drop(f)
+	case f.hasRiders() && s.evicts(f):
+		s.demote(f)
+		if !f.deck.closed {
+			f.deck.closed = true
+			s.conn.evictions++
+		}
+		for rider := range paced(s, f.deck.riders.All()) {
+			s.handOver(rider)
+		}
+	case s.mayBoard(f):
+		s.board(f)
+	}
+}
+
+// evicts reports whether the riders of f are to be handed over: to another stream, or to feeds
+// of their own, so that they do not keep a busy range flowing that nobody wants.
+func (s *Stream) evicts(f *feed) bool {
+	e := s.engine
+	unwanted := f.subscribers.Empty() && (!s.keeps(f) || s.primaryOf(f) != f)
+	return unwanted || f.deck.closed || s.leaving || (s == e.catchUp && e.live != nil)
+}
+
+func (s *Stream) board(f *feed) {
+	hosts := 0
+	host := s.hostFor(f, func(n *node) bool {
+		hosts++
+		lasts := n.feed.id < f.id || s.conn.visits-n.since >= s.conn.hostVisits() || s.keeps(n.feed)
+		return lasts && n.feed.state == live && n.feed.cursor <= f.cursor
+	})
+	if host != nil {
+		s.merge(f, host)
+	} else if prefix, ok := s.sharedPrefixFor(f); ok && hosts == 0 && !slices.Contains(s.conn.wanted, prefix) {
+		s.conn.wanted = append(s.conn.wanted, prefix)
+	}
+}
+
+// sendPrefix creates the feed for a shared prefix. It has no subscriber of its own.
+func (s *Stream) sendPrefix(buf *[]wire.Request, prefix wire.Spec) *feed {
+	host := &feed{spec: prefix, stream: s, from: now, cursor: now, createdAt: never, origin: forPrefix}
+	*buf = append(*buf, s.sendCreate(host))
+	return host
+}

@@ -1,0 +1,126 @@
+package engine
+
+import (
+	"iter"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// A feed whose range lies inside that of a live feed, its host, needs no watch on the server. It
+// is then a rider: it keeps its spec and its subscribers, takes its events from the host's, and
+// goes wherever the host goes. Whatever ends the host is the host's own affair, so its riders
+// are then unloaded, and each finds out from the server how it stands.
+
+// deck is the riders of one host.
+type deck struct {
+	host   *feed
+	riders feedList
+	index  index
+	// closed is set once the riders have begun to leave. No others may board then.
+	closed bool
+}
+
+// carrier returns the feed that is on the server for f: its host, or f itself.
+func (f *feed) carrier() *feed {
+	if f.state == riding {
+		return f.deck.host
+	}
+	return f
+}
+
+func (f *feed) hasRiders() bool { return f.state != riding && f.deck != nil }
+
+// everyone yields the subscribers of f, and then those of its riders.
+func (f *feed) everyone() iter.Seq[*Subscriber] {
+	return func(yield func(*Subscriber) bool) {
+		for sub := range f.subscribers.All() {
+			if !yield(sub) {
+				return
+			}
+		}
+		if !f.hasRiders() {
+			return
+		}
+		for rider := range f.deck.riders.All() {
+			for sub := range rider.subscribers.All() {
+				if !yield(sub) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// riderFor returns the rider of host with that spec, which must be given a subscriber at once.
+func (f *feed) riderFor(spec wire.Spec) *feed {
+	if f.deck == nil {
+		f.deck = &deck{host: f}
+	}
+	rider := f.deck.index.get(&spec)
+	if rider == nil {
+		rider = &feed{spec: spec, state: riding, deck: f.deck, cursor: now}
+		f.deck.riders.Push(rider)
+		f.deck.index.add(rider, 0)
+	}
+	return rider
+}
+
+// alight takes a rider off its host, and leaves it gone, on the host's stream and at its cursor.
+func (rider *feed) alight() {
+	d := rider.deck
+	host := d.host
+	host.stream.disinherit(rider)
+	d.riders.Remove(rider)
+	d.index.remove(rider)
+	if d.riders.Empty() {
+		host.deck = nil
+	}
+	host.size -= rider.size
+	rider.state, rider.deck, rider.stream, rider.cursor = gone, nil, host.stream, host.cursor
+}
+
+// unload has the riders of f begin again as feeds of their own.
+func (e *Engine) unload(f *feed) {
+	for f.hasRiders() {
+		rider := f.deck.riders.Front()
+		rider.alight()
+		if f.size == 0 {
+			e.drop(f)
+		}
+		e.requeue(rider, displaced)
+		e.pace()
+	}
+}
+
+// deliverToRiders gives each rider of f its part of b, and reports whether any had one.
+func (s *Stream) deliverToRiders(f *feed, b *batch.Batch) bool {
+	d := f.deck
+	parts := make(map[*feed][]*mvccpb.Event)
+	var riders []*feed // in a fixed order, which a map's is not
+	for _, ev := range b.Events {
+		d.index.root.holding(string(ev.Kv.Key), func(n *node) bool {
+			if rider := n.feed; !rider.spec.Filters(ev) {
+				if parts[rider] == nil {
+					riders = append(riders, rider)
+				}
+				parts[rider] = append(parts[rider], ev)
+				s.engine.config.steps++
+			}
+			return true
+		})
+		s.engine.pace()
+	}
+	for rider := range paced(s, slices.Values(riders)) {
+		if events := parts[rider]; rider.state == riding {
+			s.offerAll(rider, &batch.Batch{
+				Header: b.Header.At(events[len(events)-1].Kv.ModRevision), Events: events,
+				Borrowed: true, NoPrevKV: !rider.spec.PrevKV,
+			})
+		}
+	}
+	return len(riders) > 0
+}
