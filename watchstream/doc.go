@@ -1,10 +1,8 @@
 // Package watchstream is a replacement for etcd's clientv3.Watcher that cannot be wedged.
 //
-//	w, err := watchstream.New(cli)
-//	if err != nil {
-//		return err
-//	}
-//	cli.Watcher = w
+//	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: endpoints})
+//
+// For a client that is built elsewhere, see [New].
 //
 // # Guarantees
 //
@@ -27,6 +25,6 @@
 // # Ownership
 //
 // Every watch gets its own WatchResponse, Header, Events slice, Event and KeyValue,
-// which it may edit and keep. The bytes of keys and values may be shared with other
+// which it may edit and keep. The bytes of keys and values may be shared with identical
 // watches, and must not be written to: see [WithoutSharing].
 package watchstream

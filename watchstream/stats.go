@@ -19,15 +19,15 @@ type Stats struct {
 	// QueuePeak is the highest that QueueDepth has been.
 	QueuePeak int
 
-	// BacklogBytes is the size of the responses that wait for their consumers.
+	// BacklogBytes is the size of the responses that wait for their consumers, in channels too.
 	BacklogBytes int64
 	// BacklogPeakBytes is the highest that BacklogBytes has been.
 	BacklogPeakBytes int64
 
 	// CancelsSent counts cancel requests sent to the server.
 	CancelsSent uint64
-	// CancelsCoalesced counts cancellations that needed no request: the watch had a twin
-	// left, was not yet on the server, or went with its whole stream.
+	// CancelsCoalesced counts cancellations that needed no request: the watch shared its
+	// watcher, was not yet on the server, or went with its whole stream.
 	CancelsCoalesced uint64
 	// Reconnects counts the times that a stream was given up and opened again.
 	Reconnects uint64
@@ -37,7 +37,8 @@ type Stats struct {
 	Pauses uint64
 }
 
-// Stats returns the Watcher's present figures. It is cheap, and works after Close.
+// Stats returns the Watcher's present figures. It looks at each channel that was last seen
+// unread, without holding up any watch, and works after Close.
 func (w *Watcher) Stats() Stats {
 	streams, c := w.pool.Counters()
 	backlog, peak := w.hub.Backlog()

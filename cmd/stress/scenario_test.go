@@ -111,3 +111,14 @@ func TestWatchstreamPassesChaos(t *testing.T) {
 	require.Equal(t, []string{"watchstream, tcp: pass"}, verdicts(s))
 	require.NotEmpty(t, s.Runs[0].Timeline.Marks)
 }
+
+func TestUnderASharedPrefixTheServerHasOneWatcher(t *testing.T) {
+	t.Parallel()
+	for _, args := range [][]string{{"storm"}, {"reconnect", "--drops", "1"}} {
+		s := stress(t, 0, append(args, "--shared-prefix", "--watches", "100", "--client", "watchstream", "-w", "json")...).session(t)
+		require.True(t, s.Parameters.SharedPrefix)
+		for _, run := range s.Runs {
+			require.Contains(t, []float64{1, 2, 3}, peak(run.Timeline.Watchers), "one, and a probe's that opened during a drop")
+		}
+	}
+}

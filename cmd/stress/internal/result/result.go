@@ -59,6 +59,8 @@ type Parameters struct {
 	HangTimeout Millis   `json:"hang_timeout_ms"`
 	Endpoints   []string `json:"endpoints,omitempty"`
 	Prefix      string   `json:"prefix"`
+	// SharedPrefix is set if watchstream serves all of a run's watches from one on the server.
+	SharedPrefix bool `json:"shared_prefix,omitempty"`
 }
 
 // Versions names the programs and the machine.

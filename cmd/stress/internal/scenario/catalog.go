@@ -20,10 +20,11 @@ type Scenario struct {
 	Name    string
 	Summary string
 	// Defaults is not zero in the parameters that the scenario takes.
-	Defaults   result.Parameters
-	TakesKeys  bool
-	MaxWatches int
-	Transports []result.Transport
+	Defaults          result.Parameters
+	TakesKeys         bool
+	TakesSharedPrefix bool
+	MaxWatches        int
+	Transports        []result.Transport
 	// DurationUsage says what its duration is, if that is not the length of the load.
 	DurationUsage string
 	// NeedsEmbedded says why it cannot run on a real cluster, or is empty if it can.
@@ -42,12 +43,13 @@ var (
 
 // All lists the scenarios. The first is the default.
 var All = []Scenario{{
-	Name:       "storm",
-	Summary:    "Open many watches and cancel them all at once (the default)",
-	Defaults:   result.Parameters{Watches: 80_000, HangTimeout: hangTimeout},
-	TakesKeys:  true,
-	MaxWatches: 1_000_000,
-	Transports: bothTransports,
+	Name:              "storm",
+	Summary:           "Open many watches and cancel them all at once (the default)",
+	Defaults:          result.Parameters{Watches: 80_000, HangTimeout: hangTimeout},
+	TakesKeys:         true,
+	MaxWatches:        1_000_000,
+	TakesSharedPrefix: true,
+	Transports:        bothTransports,
 	Describe: func(p result.Parameters) string {
 		return fmt.Sprintf("open %s, then cancel them all at once.", watchesOnKeys(p))
 	},
@@ -88,12 +90,13 @@ var All = []Scenario{{
 	},
 	run: fanout,
 }, {
-	Name:       "reconnect",
-	Summary:    "Drop the client's connections under many watches",
-	Defaults:   result.Parameters{Watches: 500, Drops: 5, HangTimeout: hangTimeout},
-	TakesKeys:  true,
-	MaxWatches: 20_000,
-	Transports: []result.Transport{result.TCP},
+	Name:              "reconnect",
+	Summary:           "Drop the client's connections under many watches",
+	Defaults:          result.Parameters{Watches: 500, Drops: 5, HangTimeout: hangTimeout},
+	TakesKeys:         true,
+	MaxWatches:        20_000,
+	TakesSharedPrefix: true,
+	Transports:        []result.Transport{result.TCP},
 	Describe: func(p result.Parameters) string {
 		return fmt.Sprintf("keep %s; %s, drop the connection and write every key.",
 			watchesOnKeys(p), result.Count(p.Drops, "time", "times"))
@@ -155,5 +158,9 @@ func named(name string) (Scenario, error) {
 func watches(n int) string { return result.Count(n, "watch", "watches") }
 
 func watchesOnKeys(p result.Parameters) string {
-	return watches(p.Watches) + " on " + result.Count(p.Keys, "key", "keys")
+	text := watches(p.Watches) + " on " + result.Count(p.Keys, "key", "keys")
+	if p.SharedPrefix {
+		text += " under a shared prefix"
+	}
+	return text
 }

@@ -155,11 +155,18 @@ func (r *rig) connect(endpoints []string, opts ...grpc.DialOption) error {
 	}
 	r.subject = cli.Watcher
 	if r.Client == result.Watchstream && r.Transport == result.TCP {
-		if r.subject, err = watchstream.New(cli); err != nil {
+		if r.subject, err = watchstream.New(cli, r.options()...); err != nil {
 			return err
 		}
 	}
 	r.watcher = r.subject
+	return nil
+}
+
+func (r *rig) options() []watchstream.Option {
+	if r.Parameters.SharedPrefix {
+		return []watchstream.Option{watchstream.WithSharedPrefix(r.key(""))}
+	}
 	return nil
 }
 
@@ -177,7 +184,7 @@ func (r *rig) newClient(endpoints []string, opts []grpc.DialOption) (*clientv3.C
 			}
 		})
 	case r.Client == result.Watchstream:
-		return inprocess.NewClient(r.cluster.Member(0).Server()), nil
+		return inprocess.NewClient(r.cluster.Member(0).Server(), r.options()...), nil
 	default:
 		return r.cluster.InProcessClient(), nil
 	}
