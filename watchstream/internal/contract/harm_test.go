@@ -1,0 +1,268 @@
+package contract
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+)
+
+// Each test here also runs the stock client, to show that it does what is asked of ours.
+var stockAndOurs = []maker{byStock, byNew, byNewClient}
+
+// keepWriting puts the keys in turn, with a pause after each, until the test ends.
+func keepWriting(t *testing.T, kv clientv3.KV, pause time.Duration, keys ...string) {
+	var writer sync.WaitGroup
+	t.Cleanup(writer.Wait)
+	writer.Go(func() {
+		for i := 0; t.Context().Err() == nil; i++ {
+			_, _ = kv.Put(t.Context(), keys[i%len(keys)], "")
+			time.Sleep(pause)
+		}
+	})
+}
+
+// Compacting and then defragmenting is etcd's routine maintenance.
+func TestAQuietWatchOutlivesACompactionAndADefragmentation(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		var sent meter
+		ch := m.client(t, configOf(t, c, sent.option)).Watch(t.Context(), "/quiet")
+		time.Sleep(time.Second)
+		serving := c.Member(slices.Index(c.Endpoints(), sent.latest(t, "Watch")))
+		for range 3 {
+			put(t, c.Client(), "/other", "")
+		}
+		compact(t, c)
+		blockBackend(serving, 4500*time.Millisecond)
+		expect(t, ch, put(t, c.Client(), "/quiet", ""))
+	})
+}
+
+// blockBackend holds the locks that the defragmentation of a large database would.
+func blockBackend(m *embedtest.Member, d time.Duration) {
+	writes, reads := m.Server().Backend().BatchTx(), m.Server().Backend().ReadTx().(sync.Locker)
+	writes.LockOutsideApply()
+	defer writes.Unlock()
+	reads.Lock()
+	defer reads.Unlock()
+	time.Sleep(d)
+}
+
+func TestAQuietWatchOutlivesAPauseOfItsLinkJustAfterACompaction(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		var sent meter
+		ls := linksTo(t, c, 3)
+		ch := m.client(t, configOf(t, c, ls.option, sent.option)).Watch(t.Context(), "/quiet")
+		time.Sleep(time.Second)
+		serving := ls[ls.index(t, sent.latest(t, "Watch"))]
+		for range 3 {
+			put(t, c.Client(), "/other", "")
+		}
+		compact(t, c)
+		serving.Blackhole()
+		time.Sleep(4500 * time.Millisecond)
+		serving.Heal()
+		expect(t, ch, put(t, c.Client(), "/quiet", ""))
+	})
+}
+
+// Auto-sync does this where members advertise URLs that the client cannot reach.
+func TestStreamsThatWorkAreKeptWhileNoNewEndpointDoes(t *testing.T) {
+	t.Parallel()
+	c, unreachable := embedtest.Start(t), embedtest.Start(t).Member(0)
+	unreachable.Stop()
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		watching, leasing, key := m.client(t, configOf(t, c), briskly), m.client(t, configOf(t, c), briskly), "/"+string(m)
+		ch := watching.Watch(t.Context(), key)
+		session, err := concurrency.NewSession(leasing, concurrency.WithTTL(3))
+		require.NoError(t, err)
+		time.Sleep(time.Second)
+		watching.SetEndpoints(unreachable.Endpoint())
+		leasing.SetEndpoints(unreachable.Endpoint())
+		time.Sleep(7 * time.Second)
+		assert.NoError(t, session.Ctx().Err(), "the session was lost")
+		put(t, c.Client(), key, "")
+		select {
+		case resp := <-ch:
+			require.Len(t, resp.Events, 1, "%v", resp.Err())
+		case <-time.After(3 * time.Second):
+			t.Error("the watch has gone silent")
+		}
+	})
+}
+
+// Through the proxy no progress moves a cursor, so it is as old as the watch's last event.
+func TestAQuietWatchThroughTheProxyOutlivesAChangeOfEndpoints(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		proxy, err := c.NewProxy()
+		require.NoError(t, err)
+		cli := m.client(t, configOf(t, c, embedtest.Via(proxy.Endpoint())), briskly)
+		ch := cli.Watch(t.Context(), "/quiet")
+		expect(t, ch, put(t, c.Client(), "/quiet", ""))
+		for range 3 {
+			put(t, c.Client(), "/other", "")
+		}
+		compact(t, c)
+		cli.SetEndpoints(c.Endpoints()...)
+		time.Sleep(7 * time.Second)
+		expect(t, ch, put(t, c.Client(), "/quiet", ""))
+	})
+}
+
+func TestACatchUpThroughTheProxyOnABusyClusterEnds(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		proxy, err := c.NewProxy()
+		require.NoError(t, err)
+		var sent meter
+		cli := m.client(t, configOf(t, c, embedtest.Via(proxy.Endpoint()), sent.option))
+		from := put(t, c.Client(), "/k", "")
+		keepWriting(t, c.Client(), time.Millisecond, append(strings.Fields(strings.Repeat("/other ", 19)), "/k")...)
+		time.Sleep(200 * time.Millisecond)
+		ctx, cancel := context.WithTimeout(t.Context(), 4*time.Second)
+		defer cancel()
+		n := 0
+		for resp := range cli.Watch(ctx, "/k", clientv3.WithRev(from)) {
+			n += len(resp.Events)
+		}
+		t.Logf("%d events for %d requests", n, sent.count("Watch"))
+		require.LessOrEqual(t, sent.count("Watch"), 8)
+	})
+}
+
+func TestReplacingAWatchByOneFromAnOlderRevisionCostsNoLoginEachTime(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithAuth())
+	from := put(t, c.Client(), "/k", "")
+	for range 50 {
+		put(t, c.Client(), "/other", "")
+	}
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		var sent meter
+		cli := m.client(t, configOf(t, c, sent.option))
+		sent.reset()
+		cancelOld := func() {}
+		for range 15 {
+			ctx, cancel := context.WithCancel(t.Context())
+			ch := cli.Watch(ctx, "/k", clientv3.WithRev(from))
+			cancelOld()
+			cancelOld = cancel
+			expect(t, ch, from)
+			time.Sleep(150 * time.Millisecond)
+		}
+		cancelOld()
+		t.Logf("%d logins", sent.count("Authenticate"))
+		require.LessOrEqual(t, sent.count("Authenticate"), 3)
+	})
+}
+
+// The stock client is no measure here: it fails these watches, and does not log in for them.
+func TestShortWatchesBesideAStreamWithALapsedTokenCostNoLoginEach(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithJWT(time.Minute))
+	var sent meter
+	cli := byNew.client(t, configOf(t, c, sent.option))
+	cli.Watch(t.Context(), "/lasting")
+	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/")) // which outdates every token
+	sent.reset()
+	for range 15 {
+		ctx, cancel := context.WithCancel(t.Context())
+		ch := cli.Watch(ctx, "/k")
+		expect(t, ch, put(t, cli, "/k", ""))
+		cancel()
+		time.Sleep(20 * time.Millisecond)
+	}
+	require.LessOrEqual(t, sent.count("Authenticate"), 3)
+}
+
+func TestGetThenWatchCostsFewRequestsOnABusyCluster(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithAuth())
+	keepWriting(t, c.Client(), time.Millisecond, "/other")
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		const rounds = 20
+		var sent meter
+		cli, key := m.client(t, configOf(t, c, sent.option)), "/"+string(m)
+		cli.Watch(t.Context(), "/lasting")
+		sent.reset()
+		for range rounds {
+			got, err := cli.Get(bounded(t), key)
+			require.NoError(t, err)
+			time.Sleep(50 * time.Millisecond) // to act on what was read
+			ctx, cancel := context.WithCancel(t.Context())
+			ch := cli.Watch(ctx, key, clientv3.WithRev(got.Header.Revision+1))
+			expect(t, ch, put(t, cli, key, ""))
+			time.Sleep(20 * time.Millisecond)
+			cancel()
+		}
+		t.Logf("%d requests on streams, %d logins", sent.count("Watch"), sent.count("Authenticate"))
+		require.LessOrEqual(t, sent.count("Watch"), 2*2*rounds, "twice a create and a cancel")
+	})
+}
+
+func TestPausedWatchesThatAreReadInTurnDoNotEachWaitForTheServer(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, []maker{byStock, byNew}, func(t *testing.T, m maker) {
+		const watches, writes = 100, 8
+		c := embedtest.Start(t)
+		cli := m.client(t, configOf(t, c), watchstream.WithBacklogBudget(1<<20))
+		var all []clientv3.WatchChan
+		for i := range watches {
+			all = append(all, cli.Watch(t.Context(), fmt.Sprint("/k", i)))
+		}
+		last := cli.Watch(t.Context(), "/last")
+		for i := range watches * writes {
+			put(t, c.Client(), fmt.Sprint("/k", i%watches), strings.Repeat("v", 2<<10))
+		}
+		expect(t, last, put(t, c.Client(), "/last", ""))
+		began := time.Now()
+		for _, ch := range all {
+			events(t, ch, writes)
+		}
+		t.Logf("read in %v", time.Since(began))
+		require.Less(t, time.Since(began), 3*time.Second)
+	})
+}
+
+func TestASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	for i := range 24 {
+		put(t, c.Client(), fmt.Sprint("/k", i), strings.Repeat(rand.Text(), 40_000))
+	}
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		var sent meter
+		ls := linksTo(t, c, 3)
+		for _, l := range ls {
+			l.SetRate(8 << 20)
+		}
+		snapshot, err := m.client(t, configOf(t, c, ls.option, sent.option)).SnapshotWithVersion(bounded(t))
+		require.NoError(t, err)
+		defer snapshot.Snapshot.Close() //nolint:errcheck // it is only read
+		serving := ls[ls.index(t, sent.latest(t, "Snapshot"))]
+		serving.Blackhole()
+		defer time.AfterFunc(4500*time.Millisecond, serving.Heal).Stop()
+		_, err = io.Copy(io.Discard, snapshot.Snapshot)
+		assert.NoError(t, err)
+	})
+}
