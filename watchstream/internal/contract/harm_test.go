@@ -13,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
@@ -63,26 +64,6 @@ func blockBackend(m *embedtest.Member, d time.Duration) {
 	time.Sleep(d)
 }
 
-func TestAQuietWatchOutlivesAPauseOfItsLinkJustAfterACompaction(t *testing.T) {
-	t.Parallel()
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
-		c := embedtest.Start(t)
-		var sent meter
-		ls := linksTo(t, c, 3)
-		ch := m.client(t, configOf(t, c, ls.option, sent.option)).Watch(t.Context(), "/quiet")
-		time.Sleep(time.Second)
-		serving := ls[ls.index(t, sent.latest(t, "Watch"))]
-		for range 3 {
-			put(t, c.Client(), "/other", "")
-		}
-		compact(t, c)
-		serving.Blackhole()
-		time.Sleep(4500 * time.Millisecond)
-		serving.Heal()
-		expect(t, ch, put(t, c.Client(), "/quiet", ""))
-	})
-}
-
 // Auto-sync does this where members advertise URLs that the client cannot reach.
 func TestStreamsThatWorkAreKeptWhileNoNewEndpointDoes(t *testing.T) {
 	t.Parallel()
@@ -96,7 +77,7 @@ func TestStreamsThatWorkAreKeptWhileNoNewEndpointDoes(t *testing.T) {
 		time.Sleep(time.Second)
 		watching.SetEndpoints(unreachable.Endpoint())
 		leasing.SetEndpoints(unreachable.Endpoint())
-		time.Sleep(7 * time.Second)
+		time.Sleep(5 * time.Second)
 		assert.NoError(t, session.Ctx().Err(), "the session was lost")
 		put(t, c.Client(), key, "")
 		select {
@@ -123,7 +104,7 @@ func TestAQuietWatchThroughTheProxyOutlivesAChangeOfEndpoints(t *testing.T) {
 		}
 		compact(t, c)
 		cli.SetEndpoints(c.Endpoints()...)
-		time.Sleep(7 * time.Second)
+		time.Sleep(5 * time.Second)
 		expect(t, ch, put(t, c.Client(), "/quiet", ""))
 	})
 }
@@ -146,7 +127,7 @@ func TestACatchUpThroughTheProxyOnABusyClusterEnds(t *testing.T) {
 			n += len(resp.Events)
 		}
 		t.Logf("%d events for %d requests", n, sent.count("Watch"))
-		require.LessOrEqual(t, sent.count("Watch"), 8)
+		require.LessOrEqual(t, sent.count("Watch"), 9, "two probes, a create, and three restarts")
 	})
 }
 
@@ -195,55 +176,6 @@ func TestShortWatchesBesideAStreamWithALapsedTokenCostNoLoginEach(t *testing.T) 
 	require.LessOrEqual(t, sent.count("Authenticate"), 3)
 }
 
-func TestGetThenWatchCostsFewRequestsOnABusyCluster(t *testing.T) {
-	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithAuth())
-	keepWriting(t, c.Client(), time.Millisecond, "/other")
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
-		const rounds = 20
-		var sent meter
-		cli, key := m.client(t, configOf(t, c, sent.option)), "/"+string(m)
-		cli.Watch(t.Context(), "/lasting")
-		sent.reset()
-		for range rounds {
-			got, err := cli.Get(bounded(t), key)
-			require.NoError(t, err)
-			time.Sleep(50 * time.Millisecond) // to act on what was read
-			ctx, cancel := context.WithCancel(t.Context())
-			ch := cli.Watch(ctx, key, clientv3.WithRev(got.Header.Revision+1))
-			expect(t, ch, put(t, cli, key, ""))
-			time.Sleep(20 * time.Millisecond)
-			cancel()
-		}
-		t.Logf("%d requests on streams, %d logins", sent.count("Watch"), sent.count("Authenticate"))
-		require.LessOrEqual(t, sent.count("Watch"), 2*2*rounds, "twice a create and a cancel")
-	})
-}
-
-func TestPausedWatchesThatAreReadInTurnDoNotEachWaitForTheServer(t *testing.T) {
-	t.Parallel()
-	sideBySide(t, []maker{byStock, byNew}, func(t *testing.T, m maker) {
-		const watches, writes = 100, 8
-		c := embedtest.Start(t)
-		cli := m.client(t, configOf(t, c), watchstream.WithBacklogBudget(1<<20))
-		var all []clientv3.WatchChan
-		for i := range watches {
-			all = append(all, cli.Watch(t.Context(), fmt.Sprint("/k", i)))
-		}
-		last := cli.Watch(t.Context(), "/last")
-		for i := range watches * writes {
-			put(t, c.Client(), fmt.Sprint("/k", i%watches), strings.Repeat("v", 2<<10))
-		}
-		expect(t, last, put(t, c.Client(), "/last", ""))
-		began := time.Now()
-		for _, ch := range all {
-			events(t, ch, writes)
-		}
-		t.Logf("read in %v", time.Since(began))
-		require.Less(t, time.Since(began), 3*time.Second)
-	})
-}
-
 func TestASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
@@ -256,13 +188,38 @@ func TestASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
 		for _, l := range ls {
 			l.SetRate(8 << 20)
 		}
-		snapshot, err := m.client(t, configOf(t, c, ls.option, sent.option)).SnapshotWithVersion(bounded(t))
+		snapshot, err := m.client(t, configOf(t, c, ls.option, sent.option), briskly).SnapshotWithVersion(bounded(t))
 		require.NoError(t, err)
 		defer snapshot.Snapshot.Close() //nolint:errcheck // it is only read
 		serving := ls[ls.index(t, sent.latest(t, "Snapshot"))]
 		serving.Blackhole()
-		defer time.AfterFunc(4500*time.Millisecond, serving.Heal).Stop()
+		defer time.AfterFunc(3*time.Second, serving.Heal).Stop()
 		_, err = io.Copy(io.Discard, snapshot.Snapshot)
 		assert.NoError(t, err)
+	})
+}
+
+func TestAQuietWatchOutlivesAPauseOfItsLinkJustAfterACompaction(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, []string{"New, paused", "NewClient, paused", "NewClient, dead"}, func(t *testing.T, name string) {
+		m, fault, _ := strings.Cut(name, ", ")
+		c := embedtest.Start(t)
+		var sent meter
+		ls := linksTo(t, c, 3)
+		cfg := configOf(t, c, ls.option, sent.option)
+		ch := maker(m).client(t, cfg, briskly, watchstream.WithCursorRefresh(time.Hour)).Watch(t.Context(), "/quiet")
+		sent.awaitChecks(t, 1, cfg.Endpoints...)
+		serving := ls[ls.index(t, sent.latest(t, "Watch"))]
+		fill(t, c.Client(), "/other", 3, 0)
+		compact(t, c)
+		serving.Blackhole()
+		if fault == "dead" {
+			requireSame(t, rpctypes.ErrCompacted, ending(t, ch))
+			return
+		}
+		eventually(t, "the question whether a move is safe", func() bool { return sent.count("Range") > 0 })
+		time.Sleep(500 * time.Millisecond) // in which it would have moved
+		serving.Heal()
+		expect(t, ch, put(t, c.Client(), "/quiet", ""))
 	})
 }

@@ -46,7 +46,7 @@ type stream struct {
 
 func newStream(values context.Context, p *Pool, core *engine.Stream) *stream {
 	ctx, cancel := context.WithCancel(values)
-	return &stream{
+	s := &stream{
 		pool:           p,
 		core:           core,
 		ctx:            ctx,
@@ -57,6 +57,10 @@ func newStream(values context.Context, p *Pool, core *engine.Stream) *stream {
 		failures:       core.Attempt(),
 		staleToken:     core.Attempt() > 0,
 	}
+	for range min(s.failures-2, 16) { // it carries on from the streams that it replaces
+		s.retry.Next()
+	}
+	return s
 }
 
 // Wake implements [engine.Driver].

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -150,7 +151,8 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 		return
 	}
 	f.cursor = cursor
-	s.conn.progress.reached = min(s.conn.progress.reached, f.cursor)
+	p := &s.conn.progress
+	p.reached, p.oldest = min(p.reached, f.cursor), min(cmp.Or(p.oldest, f.cursor), f.cursor)
 	if (f.cursor < f.createdAt && (s.shares() || s != e.live)) || (f.hasRiders() && f.subscribers.Empty()) {
 		s.conn.progress.need = due // only progress shows that a quiet feed has caught up, or moves riders
 	}

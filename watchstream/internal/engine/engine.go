@@ -139,7 +139,7 @@ func (e *Engine) endAll(f *feed, ending Ending) {
 // flush ends every public method, and acts on what that left behind.
 func (e *Engine) flush() {
 	e.config.steps = 0
-	e.admitRefills()
+	e.admitRefills(false)
 	for i := len(e.streams) - 1; i >= 0; i-- { // a stream that stops takes itself out
 		e.streams[i].flush()
 	}

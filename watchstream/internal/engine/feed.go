@@ -61,6 +61,8 @@ type feed struct {
 	sweep  sweepState
 	// fragments is set on a refill of events that are large enough to be worth them.
 	fragments bool
+	// restarts counts those in a row that grpc-proxy has caused near the present.
+	restarts uint8
 }
 
 type feedList = collection.WalkList[feed, *feed]
@@ -191,11 +193,11 @@ func (s *Stream) cancel(f *feed) {
 // unlist makes a live feed gone, and sends nothing.
 func (s *Stream) unlist(f *feed) {
 	s.demote(f)
-	s.disinherit(f)
 	s.conn.live.Remove(f)
 	delete(s.conn.fragments, f.id)
 	s.engine.config.Counters.Feeds--
 	f.state = gone
+	s.disinherit(f)
 }
 
 // requeue has f, which is gone, begin again where the last of its subscribers needs it.

@@ -16,8 +16,11 @@ import (
 // No history is read, so none can have been compacted. If the server refuses the heir,
 // the subscribers stay where they are.
 
-// maxHeld is how many batches an heir holds. Past that it begins later.
-const maxHeld = 1024
+// An heir holds no more than this many batches and bytes. Past that it begins later.
+const (
+	maxHeld      = 1024
+	maxHeldBytes = 4 << 20
+)
 
 // heir is its own [Sink].
 type heir struct {
@@ -28,6 +31,7 @@ type heir struct {
 	// held has every batch after the revision start, which is now until the heir is open.
 	start int64
 	held  collection.FIFO[*batch.Batch]
+	bytes int64
 }
 
 func (h *heir) Open(wire.Header) {
@@ -36,10 +40,11 @@ func (h *heir) Open(wire.Header) {
 }
 
 func (h *heir) Deliver(b *batch.Batch, _ int) bool {
-	if h.held.Len() == maxHeld {
-		h.start = h.held.Pop().Header.Revision
-	}
 	h.held.Push(b)
+	for h.bytes += b.Size(); h.held.Len() > maxHeld || h.bytes > maxHeldBytes; {
+		oldest := h.held.Pop()
+		h.start, h.bytes = oldest.Header.Revision, h.bytes-oldest.Size()
+	}
 	return true
 }
 

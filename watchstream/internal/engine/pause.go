@@ -13,7 +13,8 @@ const (
 	// the server read history under its store's lock.
 	maxRefills = 64
 	// maxDroppedProgress is how many progress requests in a row the catch-up stream may drop
-	// before refills wait for an answer. Without one, no quiet feed could leave that stream.
+	// before refills are admitted only just after a request. Without an answer,
+	// no quiet feed could leave that stream.
 	maxDroppedProgress = 3
 	// minFragmentedEvent is the mean size of events from which a refill asks for fragments, to
 	// keep within the budget. etcd's time for a fragment is quadratic in its number of events.
@@ -68,9 +69,11 @@ func (e *Engine) Resume(sub *Subscriber) (paused bool) {
 	return paused
 }
 
-func (e *Engine) admitRefills() {
+// admitRefills is told if a progress request has just gone out, which no refill can now get
+// ahead of. So refills go on even if something else is what keeps progress from being answered.
+func (e *Engine) admitRefills(justAsked bool) {
 	p := &e.pauses
-	if p.ready.Len() == 0 || p.closed > 0 || (e.catchUp != nil && e.catchUp.starvesProgress()) {
+	if p.ready.Len() == 0 || p.closed > 0 || (!justAsked && e.catchUp != nil && e.catchUp.starvesProgress()) {
 		return
 	}
 	for p.ready.Len() > 0 && p.slots < maxRefills {

@@ -44,6 +44,8 @@ type progress struct {
 	asked, answered uint64
 	// reached is a revision that every live feed's cursor has reached, unless an answer is due.
 	reached int64
+	// oldest is one that they have reached in any case, or 0 if there has been no feed.
+	oldest int64
 
 	need need
 	// wait is the number of ticks until the next repeat, and pause that after it.
@@ -194,6 +196,7 @@ func (s *Stream) streamProgress(h wire.Header) {
 		f.cursor = max(f.cursor, h.Revision)
 	}
 	if coversAll {
+		p.oldest = h.Revision
 		s.caughtUp()
 	}
 	for f := range paced(s, s.conn.live.All()) {

@@ -17,7 +17,9 @@ func (s *Stream) Receive(r *pb.WatchResponse) {
 	if s.over() || r == nil {
 		return
 	}
-	s.conn.responses++
+	if len(r.Events) > 0 {
+		s.conn.events++
+	}
 	if h := wire.HeaderOf(r); s.observe(h) {
 		s.dispatch(r, h)
 	}
@@ -107,7 +109,7 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	case len(good) < len(events):
 		s.cancel(f)
 		s.endUpTo(f, events[len(good)].Kv.ModRevision-1, ending)
-	case s.proxyMaySkip(events, h):
+	case s.proxyMaySkip(f, events, h):
 		s.cancel(f)
 		s.engine.requeue(f, displaced)
 	default:
@@ -145,9 +147,20 @@ func (s *Stream) vet(f *feed, events []*mvccpb.Event, h wire.Header) ([]*mvccpb.
 // proxyMaySkip reports whether events may be only the first batch of a catch-up through
 // grpc-proxy. The proxy takes that batch's header for its position, and if another client
 // watches the same range, it silently skips the rest. A new watch from the cursor does not.
-func (s *Stream) proxyMaySkip(events []*mvccpb.Event, h wire.Header) bool {
+//
+// The header is also ahead whenever other keys are being written. Near the present, a batch can
+// be cut short only by another client's catch-up, so there a few restarts in a row are enough.
+func (s *Stream) proxyMaySkip(f *feed, events []*mvccpb.Event, h wire.Header) bool {
+	const revisionsPerBatch, maxRestarts = 1000, 3
 	viaProxy := s.conn.dialect == wire.Foreign && h.MemberID != 0
-	return viaProxy && h.Revision > events[len(events)-1].Kv.ModRevision
+	if !viaProxy || h.Revision == events[len(events)-1].Kv.ModRevision {
+		f.restarts = 0
+		return false
+	}
+	if f.restarts++; f.from == now || h.Revision-f.from > revisionsPerBatch {
+		f.restarts = 0
+	}
+	return f.restarts <= maxRestarts
 }
 
 // wellFormed reports whether events are complete and follow held in order.

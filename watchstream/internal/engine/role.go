@@ -19,7 +19,7 @@ const (
 	// maxLiveGap is how many revisions a feed on the live stream may start in the past. A watch
 	// that follows a read is usually that close.
 	maxLiveGap = 16
-	// lingerVisits is how many visits an idle catch-up stream is kept for.
+	// lingerVisits is how many visits a stream without watches is kept for, while another has some.
 	lingerVisits = 4
 )
 
@@ -104,5 +104,5 @@ func (s *Stream) wanted() bool {
 	if s == cmp.Or(e.live, e.catchUp) && !e.pauses.parked.Empty() {
 		return true
 	}
-	return s == e.catchUp && e.watches > 0 && s.conn.dialect != wire.Unknown && s.idleVisits < lingerVisits
+	return !s.retired() && e.watches > 0 && s.conn.dialect != wire.Unknown && s.idleVisits < lingerVisits
 }

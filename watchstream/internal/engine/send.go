@@ -74,6 +74,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 		c.wantProgress = false
 		c.progress.asked++
 		buf = append(buf, wire.Request{Kind: wire.Progress})
+		s.engine.admitRefills(s == s.engine.catchUp)
 	}
 	s.engine.flush()
 	return buf

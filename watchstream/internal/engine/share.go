@@ -89,14 +89,18 @@ func (s *Stream) settle(f *feed) {
 // merge moves the subscribers of f to a feed with the same spec, or has them ride on a wider one.
 func (s *Stream) merge(f, into *feed) {
 	for sub := range paced(s, f.subscribers.All()) {
-		switch {
-		case into.state != live: // its own subscribers have all left meanwhile
+		if into.state != live { // its own subscribers have all left meanwhile
 			s.conn.progress.need = due
 			return
-		case into.spec == f.spec:
-			s.engine.move(sub, into)
-		default:
-			s.engine.move(sub, into.riderFor(f.spec))
+		}
+		to := into
+		if into.spec != f.spec {
+			to = into.riderFor(f.spec)
+		}
+		if h, ok := sub.sink.(*heir); ok && h.of == to { // it would keep its own feed alive
+			h.old.disinherit(to)
+		} else {
+			s.engine.move(sub, to)
 		}
 	}
 }

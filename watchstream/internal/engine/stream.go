@@ -54,8 +54,8 @@ type connection struct {
 	ids     idPolicy
 	// noBarriers is set once the server has refused one in words that we do not know.
 	noBarriers bool
-	// answers counts the responses that answered a create.
-	responses, answers uint64
+	// answers counts the responses that answered a create, and events those that had events.
+	answers, events uint64
 	// probeLogged is set if the server may have logged the last probe.
 	probeLogged   bool
 	skippedProbes int
@@ -97,7 +97,10 @@ func (s *Stream) Attempt() int { return s.attempt }
 func (s *Stream) Status(st *health.Status) {
 	c := &s.conn
 	st.Dialect, st.Head, st.History = c.dialect, c.head, s.engine.history
-	st.Answers, st.Events = c.answers, c.responses-c.answers
+	st.Answers, st.Events = c.answers, c.events
+	if c.dialect == wire.Etcd {
+		st.Oldest = max(0, c.progress.oldest)
+	}
 	st.Waiting, st.Feeds = c.inflight.Len() > 0, c.byID.Len()
 }
 

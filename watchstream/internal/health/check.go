@@ -12,6 +12,8 @@ const (
 	Ping
 	// Quorum is a linearizable read.
 	Quorum
+	// Past is a local read at an earlier revision.
+	Past
 )
 
 // Check is one small request to one member. Each is owed one call of [Health.Answer].
@@ -20,8 +22,12 @@ type Check struct {
 	Kind   Kind
 	// Limit is when to give up.
 	Limit time.Duration
-	// Stream is set if a quorum read is to use one of that stream's keys.
+	// Stream is set if a read is to use one of that stream's keys.
 	Stream *Stream
+	// Revision is for Past.
+	Revision int64
+	// About is set if the answer says nothing of health, but whether streams may leave that member.
+	About ID
 }
 
 // Outcome is what came of a check.
@@ -40,6 +46,8 @@ const (
 	NoLeader
 	// IsLearner is the answer of a learner.
 	IsLearner
+	// Compacted is the answer to a read of a revision that is gone.
+	Compacted
 )
 
 // Answer is the result of a check.
@@ -78,6 +86,10 @@ func (m *member) exchange(k Kind) *exchange {
 
 // Answer takes the result of a check.
 func (h *Health) Answer(c Check, a Answer) {
+	if c.About != "" {
+		h.heardAbout(c, a)
+		return
+	}
 	if c.Stream != nil {
 		h.audited(c, a)
 	}

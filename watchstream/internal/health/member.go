@@ -1,6 +1,7 @@
 package health
 
 import (
+	"math"
 	"slices"
 	"time"
 
@@ -91,10 +92,15 @@ type member struct {
 	// newcomer is set from its arrival or recovery until home has had a chance to move to it.
 	newcomer bool
 
+	// prospect holds until its symptom changes. reachable is set if it answered a ping meanwhile.
+	prospect  prospect
+	reachable bool
+
 	// The rest is what its streams show.
 	streams, requireLeader int
 	waiting                bool // one of them has waited for a whole timeout
 	head                   int64
+	oldest                 int64
 	lastEvent              time.Duration
 }
 
@@ -145,7 +151,7 @@ func (h *Health) stand(m *member, s standing) { m.standing, m.since = s, h.now }
 func (h *Health) census() {
 	h.longestDown, h.opening = 0, false
 	for _, m := range h.members {
-		m.streams, m.requireLeader, m.waiting, m.head = 0, 0, false, 0
+		m.streams, m.requireLeader, m.waiting, m.head, m.oldest = 0, 0, false, 0, math.MaxInt64
 		if h.Reach == Streams && m.Endpoint != "" && !slices.Contains(h.endpoints, m.Endpoint) {
 			h.Lost(m.ID)
 		}
@@ -164,6 +170,9 @@ func (h *Health) census() {
 		m.proxy = m.proxy || s.Dialect == wire.Foreign
 		if s.Dialect >= wire.OldEtcd {
 			m.head = max(m.head, s.Head)
+		}
+		if s.Oldest > 0 {
+			m.oldest = min(m.oldest, s.Oldest)
 		}
 		if s.Events != s.before.Events {
 			m.lastEvent = h.now

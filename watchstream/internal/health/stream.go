@@ -28,7 +28,9 @@ type Status struct {
 	Handshake time.Duration
 	// Head is the highest revision that it has shown.
 	Head int64
-	// Answers counts the answers to its creates, and Events all other responses.
+	// Oldest is a revision that all of its cursors have reached, or 0 if they are not kept fresh.
+	Oldest int64
+	// Answers counts the answers to its creates, and Events the responses with events.
 	Answers, Events uint64
 	// Waiting is set while a create has yet to be answered.
 	Waiting bool
@@ -108,7 +110,7 @@ func (h *Health) lookAfterStreams(elapsed time.Duration) {
 			continue
 		}
 		// If the connection is only being drained, the watches need not risk a resume.
-		if m := s.member; m != nil && m.standing == gone && h.now-m.since >= h.Timeout/4 && s.handingOver != s.Session {
+		if m := s.member; m != nil && m.standing == gone && h.now-m.since >= h.Timeout/4 && h.replaced() && s.handingOver != s.Session {
 			s.handingOver = s.Session
 			h.order(s, HandOver, None)
 		}
@@ -181,12 +183,22 @@ func (h *Health) reasonToLeave(s *Stream) Symptom {
 		if h.home != nil && h.Reach == Streams && h.slowToOpen(s) && h.ownConnectionUnsafe() {
 			return Unconnected
 		}
-	case m == nil || (m.standing == gone && h.now-m.since >= 2*h.Timeout):
+	case m == nil:
 		return Removed
-	case m.standing == shunned && s.minds(m) && h.home != nil && h.vouches(h.home, m):
+	case m.standing == gone:
+		// Where cursors go stale a resume is a risk, and only a spare of ours is worth it.
+		if h.now-m.since >= 2*h.Timeout && h.replaced() && (s.Dialect == wire.Etcd || (h.Reach == Streams && m.Endpoint != "")) {
+			return Removed
+		}
+	case m.standing == shunned && s.minds(m) && h.home != nil && h.vouches(h.home, m) && h.mayResume(s, m):
 		return m.symptom
 	}
 	return None
+}
+
+// replaced reports whether a stream on a connection that is gone has anywhere to go.
+func (h *Health) replaced() bool {
+	return h.find(func(m *member) bool { return m.standing == trusted && m.local.answered > 0 }) != nil
 }
 
 // minds reports whether s would rather be elsewhere than on m.

@@ -29,7 +29,9 @@ func (h *Health) judge() {
 
 func (h *Health) examine(m *member) {
 	was := m.symptom
-	m.symptom = h.diagnose(m)
+	if m.symptom = h.diagnose(m); m.symptom != was {
+		m.prospect, m.reachable = unasked, false
+	}
 	switch {
 	case m.symptom == was:
 	case m.symptom == None:

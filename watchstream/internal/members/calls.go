@@ -30,8 +30,9 @@ const (
 	read
 	// A lasting stream is ended, and its owner opens another.
 	lasting
-	// Checks and the Watcher's streams are left to health.
-	ours
+	// A snapshot would have to begin again, so it is left alone. So are checks and the Watcher's
+	// streams, which health looks after.
+	exempt
 )
 
 func natureOf(method string) nature {
@@ -41,6 +42,8 @@ func natureOf(method string) nature {
 		return read
 	case "/etcdserverpb.Lease/LeaseKeepAlive", "/etcdserverpb.Watch/Watch":
 		return lasting
+	case "/etcdserverpb.Maintenance/Snapshot":
+		return exempt
 	default:
 		return write
 	}
@@ -79,10 +82,10 @@ type call struct {
 
 // place notes that c goes to conn, and returns what is to be called when it ends.
 func (c *call) place(conn *connection) func(balancer.DoneInfo) {
-	if c.nature == ours && c.wish.placed != nil {
+	if c.nature == exempt && c.wish.placed != nil {
 		c.wish.placed(conn.Conn)
 	}
-	if c.nature == ours || c.network == nil {
+	if c.nature == exempt || c.network == nil {
 		return nil
 	}
 	conn.calls.add(c)
@@ -117,7 +120,7 @@ func (s *callSet) all() []*call {
 const slowestLink = 16 << 10
 
 // abandonFor ends the calls that are better off elsewhere. A member that still answers will
-// finish or fail its writes by itself, and one that is only being drained its reads too.
+// finish or fail its writes by itself, and one that is only being drained all its calls.
 func (s *callSet) abandonFor(symptom health.Symptom) {
 	calls, sending := s.all(), 0
 	for _, c := range calls {
@@ -126,7 +129,7 @@ func (s *callSet) abandonFor(symptom health.Symptom) {
 	for _, c := range calls {
 		// Checks queue behind what is being written, so on a slow link that can pass for silence.
 		lost := symptom == health.Silent && time.Since(c.began) > time.Duration(sending/slowestLink)*time.Second
-		if lost || c.nature == lasting || (c.nature == read && symptom != health.None) {
+		if lost || (c.nature != write && symptom != health.None) {
 			c.abandon(errAbandoned)
 		}
 	}
@@ -145,7 +148,7 @@ func (b *balanced) begin(ctx context.Context, n nature, size int) (context.Conte
 	c := &call{network: b, nature: n, size: size, began: time.Now()}
 	c.wish, _ = ctx.Value(wishKey{}).(wish)
 	if c.wish.exact || (c.wish.placed != nil && n == lasting) {
-		c.nature = ours
+		c.nature = exempt
 	}
 	ctx, c.abandon = context.WithCancelCause(ctx)
 	return context.WithValue(ctx, callKey{}, c), c

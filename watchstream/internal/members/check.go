@@ -54,19 +54,20 @@ func (c check) send(ctx context.Context, conn *grpc.ClientConn, opts ...grpc.Cal
 	opts = slices.Concat(clientcompat.NoRetry(), opts, []grpc.CallOption{grpc.WaitForReady(false)})
 
 	began := time.Now()
-	h, err := request(ctx, conn, c.Kind, key, opts)
+	h, err := request(ctx, conn, c.Check, key, opts)
 	return health.Answer{Outcome: outcome(err), ClusterID: h.GetClusterId(), Revision: h.GetRevision(), Took: time.Since(began)}
 }
 
-func request(ctx context.Context, conn *grpc.ClientConn, kind health.Kind, key string, opts []grpc.CallOption) (*pb.ResponseHeader, error) {
-	switch kind {
+func request(ctx context.Context, conn *grpc.ClientConn, c health.Check, key string, opts []grpc.CallOption) (*pb.ResponseHeader, error) {
+	switch c.Kind {
 	case health.Local:
 		// A member answers an empty transaction by itself, and it needs no permission.
 		resp, err := pb.NewKVClient(conn).Txn(ctx, &pb.TxnRequest{}, opts...)
 		return resp.GetHeader(), err
-	case health.Quorum:
+	case health.Quorum, health.Past:
 		resp, err := pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{
 			Key: []byte(key), RangeEnd: []byte(wire.OnlyKey(key)), CountOnly: true,
+			Revision: c.Revision, Serializable: c.Kind == health.Past,
 		}, opts...)
 		return resp.GetHeader(), err
 	default:
@@ -82,6 +83,8 @@ func outcome(err error) health.Outcome {
 		return health.Answered
 	case errors.Is(rpctypes.Error(err), rpctypes.ErrNoLeader):
 		return health.NoLeader
+	case errors.Is(rpctypes.Error(err), rpctypes.ErrCompacted):
+		return health.Compacted
 	case wire.FromLearner(err):
 		return health.IsLearner
 	case code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.Canceled:

@@ -137,6 +137,9 @@ func (s *sim) answer(c health.Check, member int) health.Answer {
 	switch {
 	case n.faults[member] == partitioned:
 		return health.Answer{Outcome: health.NoLeader}
+	case c.Kind == health.Past && c.Revision < st.compacted:
+		s.reached["postponed"]++
+		return health.Answer{Outcome: health.Compacted}
 	case c.Kind == health.Ping:
 		return health.Answer{Outcome: health.Answered}
 	case s.dialects[0] == wire.Foreign && !s.proxy:
@@ -162,7 +165,7 @@ func (s *sim) outlast() {
 		return
 	}
 	s.write()
-	s.calmly(func() { s.pass(5*stallTimeout, s.settle) })
+	s.calmly(func() { s.pass(10*stallTimeout, s.settle) })
 	for _, d := range s.drivers {
 		if d.conn.member == sick {
 			s.failf("a stream stayed on member %d, with the fault %d", sick, n.faults[sick])

@@ -251,10 +251,14 @@ func (c *conn) sync() bool {
 			return true
 		}
 		upTo := min(c.rev(), w.next+c.sim.rng.Int64N(8))
+		if c.sim.proxy && c.sim.proxyCuts == 3 { // near the present, the engine allows for no more in a row
+			upTo = c.rev()
+		}
 		if events := c.fetch(w, upTo); len(events) > 0 {
 			c.notify(w, events)
 			if c.sim.proxy && upTo < c.rev() { // it takes the header's revision for its position
 				c.sim.reached["proxy skip"]++
+				c.sim.proxyCuts++
 				upTo = c.rev()
 			}
 		}

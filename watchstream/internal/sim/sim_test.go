@@ -53,7 +53,7 @@ func TestSimulation(t *testing.T) {
 	for _, what := range []string{
 		"event", "progress", "compacted", "pause", "barrier", "replaced", "renewal", "storm",
 		"move", "left", "stale read", "rolled back", "oversized", "proxy skip", "crowd",
-		"rest", "sweep", "catch-up stream", "hand-over", "ride", "denied",
+		"rest", "sweep", "catch-up stream", "hand-over", "ride", "denied", "postponed",
 	} {
 		if count > 1 && reached[what] == 0 {
 			t.Errorf("no schedule reached %q", what)
@@ -82,6 +82,7 @@ type sim struct {
 	observers   []*observer
 	starts      map[int64]bool // the revisions that callers have asked for
 	failed      bool           // a stream has, which may have ended hand-overs
+	proxyCuts   int
 	idle        bool
 	steps       []func()
 	interrupted bool

@@ -36,7 +36,7 @@ type injury struct {
 	cure    func(context.Context, node) error
 }
 
-// The silent faults may outlast the 15 s within which watchstream leaves a member.
+// The silent faults may outlast the 5 s within which watchstream leaves a member.
 var injuries = []injury{
 	{"drop", 0, func(n node) { n.link.Drop() }, simply(func(node) {})},
 	{"delay", 2 * time.Second, func(n node) { n.link.SetDelay(50 * time.Millisecond) }, simply(func(n node) { n.link.SetDelay(0) })},

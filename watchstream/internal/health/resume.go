@@ -1,0 +1,54 @@
+package health
+
+// A silent member may only be paused: etcd stops serving while it defragments, which is usually
+// just after a compaction. Its streams would then go on where they were, while a move would end
+// every watch whose cursor that compaction has passed. So before they move, the new home is
+// asked whether it still has their history. If not, they wait a while, as the stock client does.
+
+// prospect is what a move would mean for the streams of a silent member.
+type prospect uint8
+
+const (
+	unasked prospect = iota
+	asking
+	resumable
+	compacted
+)
+
+// mayResume reports whether s is to leave m for home now.
+func (h *Health) mayResume(s *Stream, m *member) bool {
+	if m.symptom != Silent || s.Oldest == 0 || s.Oldest+1 >= h.home.revision() {
+		return true
+	}
+	switch m.prospect {
+	case unasked:
+		m.prospect = asking
+		h.plan.Checks = append(h.plan.Checks,
+			Check{Member: h.home.ID, Kind: Past, Revision: m.oldest + 1, Limit: h.limit(h.home), Stream: s, About: m.ID},
+			Check{Member: m.ID, Kind: Ping, Limit: h.limit(m), About: m.ID})
+	case resumable:
+		return true
+	case compacted:
+		wait := 5 * h.Timeout
+		if m.reachable { // so it is only its store that is held up
+			wait *= 6
+		}
+		return h.now-m.since >= wait
+	case asking:
+	}
+	return false
+}
+
+// heardAbout takes the answer to a check that mayResume has made.
+func (h *Health) heardAbout(c Check, a Answer) {
+	switch m := h.member(c.About); {
+	case m == nil:
+	case c.Kind == Ping:
+		m.reachable = a.Outcome == Answered
+	case m.prospect != asking:
+	case a.Outcome == Compacted:
+		m.prospect = compacted
+	default:
+		m.prospect = resumable
+	}
+}
