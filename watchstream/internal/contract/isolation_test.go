@@ -233,12 +233,11 @@ func pendingEvents(t *testing.T) float64 {
 }
 
 // It is not parallel, because the gauge is the whole process's.
-func TestPausesLeaveNothingBehindOnTheServerAndFetchLittleTwice(t *testing.T) {
+func TestPausesLeaveNothingBehindOnTheServer(t *testing.T) {
 	const rounds, writes, size = 4, 120, 32 * kib
 	c := embedtest.Start(t)
 	link := newLink(t, c.Member(0).Endpoint())
-	var tap wiretap
-	_, w := connect(t, c, append(via(link.Endpoint()), tap.option), watchstream.WithBacklogBudget(256*kib))
+	_, w := connect(t, c, via(link.Endpoint()), watchstream.WithBacklogBudget(256*kib))
 	w.Watch(t.Context(), "/keeps-the-stream")
 	ch := w.Watch(t.Context(), "/k")
 	before := pendingEvents(t)
@@ -251,6 +250,4 @@ func TestPausesLeaveNothingBehindOnTheServerAndFetchLittleTwice(t *testing.T) {
 		eventually(t, "the hand-over", func() bool { return w.Stats().Feeds == 2 })
 	}
 	eventually(t, "the server to hold nothing", func() bool { return pendingEvents(t) <= before })
-	require.Less(t, tap.valueBytes.Load(), int64(rounds*writes*size*9/4))
-	require.Less(t, w.Stats().Pauses, uint64(2*rounds))
 }

@@ -107,6 +107,9 @@ func (e *Engine) Cancel(sub *Subscriber) {
 		return
 	}
 	onServer := f.state == creating || f.state == live
+	if carrier := f.carrier(); carrier.size == 1 {
+		carrier.sweep = noSweep // this cancel is one that the stock client sends too
+	}
 	e.move(sub, nil)
 	e.count(-1)
 	if !onServer || f.size > 0 {

@@ -105,7 +105,7 @@ func (s *Stream) enqueue(f *feed) {
 	}
 	s.watches += int(f.size)
 	f.stream, f.state, s.idleVisits = s, unsent, 0
-	if s.engine.config.Share && f.sweep == noSweep {
+	if s.engine.config.Share && f.sweep != sweeping {
 		s.unsent.Set(f.unsentKey(), f)
 	}
 	s.queue.Create(f)
@@ -182,11 +182,11 @@ func (s *Stream) cancel(f *feed) {
 	s.unlist(f)
 	s.queue.Cancel(f.id)
 	if f.size > 0 { // it will begin again under another id
-		f = &feed{spec: f.spec, id: f.id, origin: f.origin}
-		s.conn.byID.Set(f.id, f)
-	}
-	if (f == s.delivering || f.origin == newRefill) && s.conn.dialect == wire.Etcd && s.conn.ids == echoed {
-		f.sweep = needsSweep
+		left := &feed{spec: f.spec, id: f.id, sweep: f.sweep}
+		if f.origin == newRefill {
+			left.sweep = needsSweep
+		}
+		s.conn.byID.Set(f.id, left)
 	}
 }
 
@@ -226,7 +226,7 @@ func (e *Engine) restart(f *feed) {
 		}
 		f.cursor = lowest
 	}
-	f.from, f.createdAt = f.cursor, never
+	f.from, f.createdAt, f.sweep = f.cursor, never, noSweep
 	s := e.home(f)
 	twin := s.unsentTwin(f)
 	if twin == nil || f.size > 1 || f.hasRiders() || (twin.origin >= refill) != (f.origin >= refill) {

@@ -106,7 +106,10 @@ func (s *Stream) heirOf(f *feed) *heir {
 func (s *Stream) disinherit(f *feed) {
 	if h := s.conn.heirs.Get(f); h != nil {
 		s.conn.heirs.Delete(f)
-		if h.sub.feed != nil {
+		if next := h.sub.feed; next != nil {
+			if next = next.carrier(); next.size == 1 && next.state != unsent { // its events may be on their way
+				next.sweep = needsSweep
+			}
 			s.engine.move(&h.sub, nil)
 		}
 	}

@@ -201,7 +201,9 @@ func (s *Stream) streamProgress(h wire.Header) {
 	}
 	for f := range paced(s, s.conn.live.All()) {
 		s.settle(f)
-		s.regroup(f)
+		if s.regroup(f); f.state == live {
+			f.sweep = noSweep // unless it has further events
+		}
 	}
 	if fresh && inRound {
 		p.phase = noRound

@@ -205,7 +205,7 @@ func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 	// The header of a catch-up batch has the store's revision, which may be far ahead.
 	last := events[len(events)-1].Kv.ModRevision
 	b := &batch.Batch{Header: h.At(last), Events: events}
-	s.delivering = f
+	s.delivering, f.sweep = f, needsSweep
 	b.Borrowed = f.hasRiders() && s.deliverToRiders(f, b)
 	s.offerAll(f, b)
 	f.cursor = max(f.cursor, last)

@@ -58,7 +58,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 	for n := 0; n < maxTake && s.mayCreate() && s.queue.NextCreate() != nil; n++ {
 		f := s.queue.NextCreate()
 		s.dequeue(f)
-		if f.sweep == noSweep && s.engine.home(f) != s { // more is known of the store now
+		if f.sweep != sweeping && s.engine.home(f) != s { // more is known of the store now
 			s.engine.restart(f)
 		} else if !s.embark(&buf, f, &host) {
 			buf, host = append(buf, s.sendCreate(f)), nil
@@ -123,7 +123,7 @@ func (s *Stream) sendCreate(f *feed) wire.Request {
 	switch p := s.primaryOf(f); {
 	case c.purpose == probe:
 		return s.sendProbe(f)
-	case f.sweep != noSweep:
+	case f.sweep == sweeping:
 		c.id = f.id
 	case c.purpose == fromPresent && p != nil && f.origin == watched && !f.hasRiders() && s.takesBarriers():
 		c.id, c.purpose = p.id, barrier
@@ -147,7 +147,7 @@ func (s *Stream) sendCreate(f *feed) wire.Request {
 func (s *Stream) purposeOf(f *feed) purpose {
 	c := &s.conn
 	switch {
-	case f.sweep != noSweep:
+	case f.sweep == sweeping:
 		return fromCursor
 	// A watch that starts above the store's revision silences progress for the whole
 	// stream. So a feed that may be up to date asks for the present, and is sent again

@@ -2,6 +2,8 @@ package engine
 
 import (
 	"slices"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // etcd sets aside the responses that are queued for an id when it is cancelled, and keeps them
@@ -13,13 +15,13 @@ type sweepState uint8
 
 const (
 	noSweep    sweepState = iota
-	needsSweep            // once its cancel has been answered
+	needsSweep            // it is busy: if it is cancelled, a sweep follows the answer
 	sweeping              // if this brings any events there may be more, and it needs another
 )
 
 // sweep takes a feed whose id the server has just freed.
 func (s *Stream) sweep(f *feed) {
-	if f.sweep == needsSweep && !s.retired() {
+	if f.sweep == needsSweep && !s.retired() && s.conn.dialect == wire.Etcd && s.conn.ids == echoed {
 		broom := &feed{spec: f.spec, id: f.id, from: never - 1, sweep: sweeping}
 		s.conn.sweeps = append(slices.DeleteFunc(s.conn.sweeps, func(f *feed) bool { return f.state != unsent }), broom)
 		s.enqueue(broom)

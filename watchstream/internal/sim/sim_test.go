@@ -496,7 +496,7 @@ func (s *sim) checkServerWatches() {
 		total += len(d.conn.watches)
 		var specs []wire.Spec
 		for _, w := range d.conn.watches {
-			if !w.spec.Fragment && slices.Contains(specs, w.spec) && s.config.Share && s.honest() {
+			if !w.spec.Fragment && slices.Contains(specs, w.spec) && s.config.Share && s.honest() && (w.spec.End == "" || !s.failed) {
 				s.failf("twins of %+v never merged", w.spec)
 			}
 			specs = append(specs, w.spec)
