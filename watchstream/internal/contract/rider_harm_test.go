@@ -1,0 +1,122 @@
+package contract
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+)
+
+// inTurn runs a subtest for the stock client and one for ours, each with a cluster of its own.
+func inTurn(t *testing.T, test func(*testing.T, maker)) {
+	for _, m := range []maker{byStock, byNew} {
+		t.Run(string(m), func(t *testing.T) { test(t, m) })
+	}
+}
+
+// wideAndQuiet is a watch of /p/, and one of /p/quiet that was opened after it.
+type wideAndQuiet struct {
+	link        *embedtest.Link
+	tap         wiretap
+	wide, quiet clientv3.WatchChan
+	endWide     context.CancelFunc
+}
+
+func watchWideAndQuiet(t *testing.T, m maker, c *embedtest.Cluster, opts ...embedtest.ClientOption) *wideAndQuiet {
+	x := &wideAndQuiet{link: newLink(t, c.Member(0).Endpoint())}
+	cli := m.client(t, configOf(t, c, append(opts, embedtest.Via(x.link.Endpoint()), x.tap.option)...))
+	ctx, cancel := context.WithCancel(t.Context())
+	x.wide, x.endWide = cli.Watch(ctx, "/p/", clientv3.WithPrefix()), cancel
+	x.quiet = cli.Watch(t.Context(), "/p/quiet")
+	rev := put(t, c.Client(), "/p/quiet", "")
+	expect(t, x.wide, rev)
+	expect(t, x.quiet, rev)
+	return x
+}
+
+// etcd gives each watcher 1,000 revisions of its own events at a time, so a quiet one is back at once.
+func TestAQuietWatchOutlivesACompactionWhileAWiderOneCatchesUp(t *testing.T) {
+	inTurn(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		x := watchWideAndQuiet(t, m, c)
+		x.link.Blackhole()
+		flood(t, c.Client(), "/p/busy", 7000, 0)
+		x.link.Drop()
+		x.link.Heal()
+		for n := 0; n < 3000; {
+			n += len(next(t, x.wide).Events)
+		}
+		drain(x.wide)
+		compact(t, c)
+		expect(t, x.quiet, put(t, c.Client(), "/p/quiet", ""))
+	})
+}
+
+func TestAWideWatchThatEndsInAnOutageIsNotFetchedAfterIt(t *testing.T) {
+	inTurn(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		x := watchWideAndQuiet(t, m, c)
+		x.link.Blackhole()
+		x.endWide()
+		flood(t, c.Client(), "/p/busy", 2000, 16*kib)
+		rev := put(t, c.Client(), "/p/quiet", "")
+		x.link.Drop()
+		x.link.Heal()
+		expect(t, x.quiet, rev)
+		require.Zero(t, x.tap.valueBytes.Load(), "bytes that nobody watches")
+	})
+}
+
+// etcd answers no progress request while a watcher is behind, as that of a range too busy for its link always is.
+func TestEndingAWideWatchThatIsTooBusyForItsLinkStopsItsEvents(t *testing.T) {
+	inTurn(t, func(t *testing.T, m maker) {
+		const size, writes = 4 * kib, 6000
+		c := embedtest.Start(t)
+		x := watchWideAndQuiet(t, m, c)
+		drain(x.wide)
+		x.link.SetRate(256 * kib)
+		flood(t, c.Client(), "/p/busy", writes, size)
+		x.endWide()
+		time.Sleep(time.Second) // for the cancel to reach the server
+		flood(t, c.Client(), "/p/busy", writes, size)
+		rev := put(t, c.Client(), "/p/quiet", "")
+		x.link.SetRate(64 << 20)
+		expect(t, x.quiet, rev)
+		got := x.tap.valueBytes.Load() / size
+		t.Logf("%d values came", got)
+		require.LessOrEqual(t, got, int64(writes), "values came that were written after the watch had ended")
+	})
+}
+
+func TestAWideWatchThatEndsStopsFlowingThoughAWatchInsideItCouldNotOpenAgain(t *testing.T) {
+	inTurn(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithAuth())
+		require.NoError(t, c.AddUser(bounded(t), "user", "password", "/p/"))
+		x := watchWideAndQuiet(t, m, c, embedtest.AsUser("user", "password"))
+		_, err := c.Client().RoleRevokePermission(bounded(t), "user", "/p/", "/p0")
+		require.NoError(t, err)
+		x.endWide()
+		time.Sleep(2 * time.Second)
+		fill(t, c.Client(), "/p/busy", 100, kib)
+		expect(t, x.quiet, put(t, c.Client(), "/p/quiet", ""))
+		require.Zero(t, x.tap.valueBytes.Load(), "bytes that nobody watches")
+	})
+}
+
+// Nothing breaks here. etcd sets the busy watcher aside, and keeps the quiet one up to date.
+func TestAQuietWatchOutlivesACompactionWhileAWiderOneLags(t *testing.T) {
+	inTurn(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		x := watchWideAndQuiet(t, m, c)
+		drain(x.wide)
+		x.link.SetRate(256 * kib)
+		flood(t, c.Client(), "/p/busy", 6000, 4*kib)
+		compact(t, c)
+		x.link.SetRate(64 << 20)
+		expect(t, x.quiet, put(t, c.Client(), "/p/quiet", ""))
+	})
+}
