@@ -148,7 +148,9 @@ func (w *Watcher) RequestProgress(ctx context.Context) error {
 	if w.hub.Closed() {
 		return errClosed
 	}
-	w.pool.RequestProgress(driver.GroupKey(ctx))
+	if group := driver.GroupKey(ctx); !w.hub.RequestPrivateProgress(ctx, group) {
+		w.pool.RequestProgress(group)
+	}
 	return w.broken
 }
 

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -31,9 +32,9 @@ var streams atomic.Uint64
 // withOwnStream makes etcd's Watcher open a stream for ctx alone. Progress belongs
 // to a whole stream: on a shared one the informer's would reach the caller's
 // other watches, and any of them that was catching up would silence it.
-// watchstream's Watcher lets no catch-up do that, so there all informers share one.
+// watchstream's Watcher prevents both by other means, so there all informers share one.
 func withOwnStream(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, wire.InformerKey, strconv.FormatUint(streams.Add(1), 10))
+	return metadata.AppendToOutgoingContext(delivery.WithPrivateProgress(ctx), wire.InformerKey, strconv.FormatUint(streams.Add(1), 10))
 }
 
 // A watch is one call of Watch, and what is known of the progress on its stream.

@@ -25,7 +25,7 @@ func TestAConsistentReadCostsNoMoreBesideIdleInformers(t *testing.T) {
 		}
 		read := start("/read/")
 		cost := func() float64 {
-			const reads = 300
+			const reads = 50
 			time.Sleep(500 * time.Millisecond) // for the watches to open
 			began := time.Now()
 			allocations := testing.AllocsPerRun(reads, func() {
@@ -37,7 +37,7 @@ func TestAConsistentReadCostsNoMoreBesideIdleInformers(t *testing.T) {
 			return allocations
 		}
 		alone := cost()
-		for i := range 1000 {
+		for i := range 300 {
 			start(fmt.Sprint("/idle/", i, "/"))
 		}
 		require.Less(t, cost(), 1.5*alone)

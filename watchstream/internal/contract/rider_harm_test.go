@@ -91,32 +91,3 @@ func TestEndingAWideWatchThatIsTooBusyForItsLinkStopsItsEvents(t *testing.T) {
 		require.LessOrEqual(t, got, int64(writes), "values came that were written after the watch had ended")
 	})
 }
-
-func TestAWideWatchThatEndsStopsFlowingThoughAWatchInsideItCouldNotOpenAgain(t *testing.T) {
-	inTurn(t, func(t *testing.T, m maker) {
-		c := embedtest.Start(t, embedtest.WithAuth())
-		require.NoError(t, c.AddUser(bounded(t), "user", "password", "/p/"))
-		x := watchWideAndQuiet(t, m, c, embedtest.AsUser("user", "password"))
-		_, err := c.Client().RoleRevokePermission(bounded(t), "user", "/p/", "/p0")
-		require.NoError(t, err)
-		x.endWide()
-		time.Sleep(2 * time.Second)
-		fill(t, c.Client(), "/p/busy", 100, kib)
-		expect(t, x.quiet, put(t, c.Client(), "/p/quiet", ""))
-		require.Zero(t, x.tap.valueBytes.Load(), "bytes that nobody watches")
-	})
-}
-
-// Nothing breaks here. etcd sets the busy watcher aside, and keeps the quiet one up to date.
-func TestAQuietWatchOutlivesACompactionWhileAWiderOneLags(t *testing.T) {
-	inTurn(t, func(t *testing.T, m maker) {
-		c := embedtest.Start(t)
-		x := watchWideAndQuiet(t, m, c)
-		drain(x.wide)
-		x.link.SetRate(256 * kib)
-		flood(t, c.Client(), "/p/busy", 6000, 4*kib)
-		compact(t, c)
-		x.link.SetRate(64 << 20)
-		expect(t, x.quiet, put(t, c.Client(), "/p/quiet", ""))
-	})
-}

@@ -28,7 +28,7 @@ func awaitFeeds(t *testing.T, w *watchstream.Watcher, n int) {
 
 func drain(ch clientv3.WatchChan) {
 	go func() {
-		for range ch { //nolint:revive // taking them is all there is to do
+		for range ch {
 		}
 	}()
 }

@@ -66,7 +66,7 @@ func (h *Hub) Watch(ctx context.Context, engines Engines, group string, req clie
 }
 
 func (h *Hub) subscribe(ctx context.Context, engines Engines, group string, wt *watch, req clientcompat.Watch) (sc *scope, isNew bool) {
-	done := ctx.Done()
+	done, private := ctx.Done(), privateOf(ctx, group)
 	h.Lock()
 	defer h.Unlock()
 	if h.closed {
@@ -76,6 +76,10 @@ func (h *Hub) subscribe(ctx context.Context, engines Engines, group string, wt *
 	isNew = h.enter(done, wt)
 	wt.engine = engines(ctx, group)
 	wt.engine.Subscribe(&wt.subscriber, wt, req.Spec, req.Revision)
+	if private != nil {
+		wt.subscriber.KeepProgressPrivate()
+		private.watch.Store(wt)
+	}
 	return wt.scope, isNew
 }
 

@@ -156,6 +156,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	if (f.cursor < f.createdAt && (s.shares() || s != e.live)) || (f.hasRiders() && f.subscribers.Empty()) {
 		s.conn.progress.need = due // only progress shows that a quiet feed has caught up, or moves riders
 	}
+	s.shed(f)
 	s.settle(f)
 }
 
@@ -164,7 +165,7 @@ func (s *Stream) open(f *feed, h wire.Header) {
 	e := s.engine
 	e.tokenRefusals = 0
 	e.permitted(f.spec)
-	for sub := range paced(s, f.everyone()) {
+	s.walkWithRiders(f, func(sub *Subscriber) {
 		sub.cursor = sub.position() // the feed's cursor may go back to its member's revision
 		if !sub.opened {
 			sub.opened = true
@@ -176,5 +177,5 @@ func (s *Stream) open(f *feed, h wire.Header) {
 		if sub.progressCalls < e.progressCalls {
 			s.owe()
 		}
-	}
+	})
 }

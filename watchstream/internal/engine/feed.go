@@ -152,6 +152,7 @@ func (e *Engine) move(sub *Subscriber, to *feed) {
 	if f.size == 0 {
 		e.drop(f)
 	} else if f.subscribers.Empty() {
+		f.stream.disinherit(f)
 		f.stream.conn.progress.need = due // its riders are to leave
 	}
 	if host != f && host.size == 0 {

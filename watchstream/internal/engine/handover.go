@@ -144,9 +144,6 @@ func (s *Stream) handOver(f *feed) bool {
 		}
 		h.admit(sub)
 	}
-	if f.subscribers.Empty() { // it may live on for its riders
-		s.disinherit(f)
-	}
 	return true
 }
 

@@ -25,3 +25,27 @@ func paced[T any](s *Stream, all iter.Seq[T]) iter.Seq[T] {
 		}
 	}
 }
+
+// walk is a paced pass over the subscribers of f. Unlike paced it allocates nothing, which
+// matters where it runs for every feed or every response.
+func (s *Stream) walk(f *feed, do func(*Subscriber)) {
+	for sub := range f.subscribers.All() {
+		if s.failure != nil {
+			return
+		}
+		do(sub)
+		s.engine.pace()
+	}
+}
+
+// walkWithRiders goes on to the subscribers of the riders of f.
+func (s *Stream) walkWithRiders(f *feed, do func(*Subscriber)) {
+	if s.walk(f, do); f.hasRiders() {
+		for rider := range f.deck.riders.All() {
+			if s.failure != nil {
+				return
+			}
+			s.walk(rider, do)
+		}
+	}
+}

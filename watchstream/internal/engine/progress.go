@@ -2,6 +2,7 @@ package engine
 
 import (
 	"iter"
+	"math"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -104,6 +105,18 @@ func (e *Engine) RequestProgress() {
 			s.beginRound()
 		}
 		s.wake()
+	}
+}
+
+// KeepProgressPrivate spares sub, which has just subscribed, all notices but those of
+// [Engine.RequestProgressFor].
+func (sub *Subscriber) KeepProgressPrivate() { sub.private, sub.progressCalls = true, math.MaxUint64 }
+
+// RequestProgressFor is [Engine.RequestProgress] for a subscriber whose progress is private.
+func (e *Engine) RequestProgressFor(sub *Subscriber) {
+	if sub.feed != nil {
+		sub.progressCalls = min(sub.progressCalls, e.progressCalls)
+		e.RequestProgress()
 	}
 }
 
@@ -215,7 +228,7 @@ func (s *Stream) streamProgress(h wire.Header) {
 
 func (s *Stream) serveRound(f *feed, h wire.Header, round uint64) {
 	p := &s.conn.progress
-	for sub := range paced(s, f.everyone()) {
+	s.walkWithRiders(f, func(sub *Subscriber) {
 		switch at := max(sub.position(), s.engine.untrustedProgress); {
 		case sub.progressCalls >= round:
 		case at > h.Revision: // progress never goes back
@@ -224,8 +237,11 @@ func (s *Stream) serveRound(f *feed, h wire.Header, round uint64) {
 			}
 		case sub.sink.Progress(h):
 			sub.progressCalls = round
+			if sub.private && round == s.engine.progressCalls {
+				sub.progressCalls = math.MaxUint64
+			}
 		}
-	}
+	})
 }
 
 // passOnProgress takes an answer that cannot be trusted to follow the events before

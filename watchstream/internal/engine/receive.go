@@ -113,6 +113,7 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 		s.cancel(f)
 		s.engine.requeue(f, displaced)
 	default:
+		s.shed(f)
 		s.settle(f)
 	}
 	s.delivering = nil
@@ -213,9 +214,9 @@ func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 }
 
 func (s *Stream) offerAll(f *feed, b *batch.Batch) {
-	for sub := range paced(s, f.subscribers.All()) {
+	s.walk(f, func(sub *Subscriber) {
 		if !sub.offer(b) {
 			s.engine.pause(sub, b)
 		}
-	}
+	})
 }

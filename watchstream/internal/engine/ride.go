@@ -70,17 +70,42 @@ func (f *feed) riderFor(spec wire.Spec) *feed {
 }
 
 // alight takes a rider off its host, and leaves it gone, on the host's stream and at its cursor.
-func (rider *feed) alight() {
-	d := rider.deck
+func (f *feed) alight() {
+	d := f.deck
 	host := d.host
-	host.stream.disinherit(rider)
-	d.riders.Remove(rider)
-	d.index.remove(rider)
+	host.stream.disinherit(f)
+	d.riders.Remove(f)
+	d.index.remove(f)
 	if d.riders.Empty() {
 		host.deck = nil
 	}
-	host.size -= rider.size
-	rider.state, rider.deck, rider.stream, rider.cursor = gone, nil, host.stream, host.cursor
+	host.size -= f.size
+	f.state, f.deck, f.stream, f.cursor = gone, nil, host.stream, host.cursor
+}
+
+const (
+	// maxHostLag is how many revisions etcd gives a watcher at a time when it is behind.
+	maxHostLag = 1000
+	// fewRiders is how many watchers etcd catches up in one pass over its history.
+	fewRiders = 512
+)
+
+// shed unloads the riders of f if they cannot wait for a hand-over. etcd keeps a quiet watcher
+// up to date beside one that is behind, but a rider is only as far on as its host, and shares
+// its risk of compaction. For many riders, the host is still the quicker way to catch up.
+func (s *Stream) shed(f *feed) {
+	if !f.hasRiders() || s.keeps(f) {
+		return
+	}
+	lags := s.conn.head-f.cursor > maxHostLag
+	// No hand-over ends without progress, which etcd withholds while a watcher is behind.
+	stuck := lags || s.conn.dialect != wire.Etcd || s.conn.progress.pause > 1
+	if f.subscribers.Empty() && stuck {
+		f.sweep = noSweep // which would fetch all that is queued, where the stock client's cancel does not
+		s.engine.unload(f)
+	} else if lags && f.size <= fewRiders {
+		s.engine.unload(f)
+	}
 }
 
 // unload has the riders of f begin again as feeds of their own.

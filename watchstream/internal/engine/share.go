@@ -56,6 +56,9 @@ func (s *Stream) join(f, p *feed, h wire.Header) {
 			f.cursor = max(f.cursor, h.Revision)
 			s.merge(f, p)
 		}
+		if p.hasRiders() && s.evicts(p) {
+			s.conn.progress.need = due
+		}
 	}
 	s.engine.requeue(f, measured) // whoever is left
 }

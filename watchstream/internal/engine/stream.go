@@ -160,6 +160,7 @@ func (s *Stream) Disconnect() {
 	}
 	for f := s.conn.live.Front(); f != nil && !s.over(); f = s.conn.live.Front() {
 		s.unlist(f)
+		s.shed(f)
 		e.requeue(f, why)
 		e.pace()
 	}

@@ -25,6 +25,8 @@ type Subscriber struct {
 	opened        bool
 	// heir is set on the engine's own subscriber in a hand-over.
 	heir bool
+	// private is set if it is to get only the progress that is asked for it by name.
+	private bool
 }
 
 // Key returns the key that sub watches, or "" if it has ended.
