@@ -82,12 +82,14 @@ func TestAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
 			for i := range 100 {
 				w.Watch(t.Context(), fmt.Sprint("/mine/", i))
 			}
-			before := tr.calls.Load() + tr.messages.Load()
+			time.Sleep(time.Second) // in which the client finds its members
+			began, before := time.Now(), tr.calls.Load()+tr.messages.Load()
 			for range quietSpell / time.Second {
 				put(t, c.Client(), "/other", "")
 				time.Sleep(time.Second)
 			}
-			require.LessOrEqual(t, tr.calls.Load()+tr.messages.Load()-before, int64(30))
+			perSecond := float64(tr.calls.Load()+tr.messages.Load()-before) / time.Since(began).Seconds()
+			require.LessOrEqual(t, perSecond, 1.5+0.5*float64(len(c.Members())-1))
 			require.Equal(t, int64(1), tr.streams.Load())
 			requireNoAlarm(t, w)
 			expect(t, ch, put(t, c.Client(), "/mine/k", "")) // and nothing before it

@@ -205,7 +205,9 @@ func TestALearnerIsSkipped(t *testing.T) {
 		for i := 0; w.Stats().Reconnects < 2; i++ {
 			require.Less(t, i, 1000, "no stream met the learner")
 			ctx, cancel := context.WithCancel(withTenant(t.Context(), i))
-			expect(t, w.Watch(ctx, "/k"), put(t, c.Client(), "/k", ""))
+			// With two endpoints in turn, each login can take the voter and leave its stream the learner.
+			ch, _ := await(t, opening(ctx, w, "/k"))
+			expect(t, ch, put(t, c.Client(), "/k", ""))
 			cancel()
 		}
 	})

@@ -110,7 +110,7 @@ func (m *member) sameEndpoint(other *member) bool {
 
 // ownConnectionUnsafe reports whether a stream that etcd's balancer places may go nowhere.
 func (h *Health) ownConnectionUnsafe() bool {
-	return h.find(h.isOwn) == nil || h.find(func(m *member) bool { return h.isOwn(m) && m.standing == shunned && m.symptom != Learner }) != nil
+	return h.find(h.isOwn) == nil || h.find(func(m *member) bool { return h.isOwn(m) && m.standing == shunned }) != nil
 }
 
 // holdsUp reports whether m has a symptom that stands in the way of a stream.
@@ -119,7 +119,7 @@ func (h *Health) holdsUp(m *member) bool {
 	if m.symptom == Leaderless {
 		streams -= m.requireLeader
 	}
-	return m.symptom != None && (streams > 0 || (h.opening && m.Endpoint == "" && m.symptom != Learner))
+	return m.symptom != None && (streams > 0 || (h.opening && m.Endpoint == ""))
 }
 
 // lookAfterConnections dials while a better connection is wanted, and drops those that are not.
