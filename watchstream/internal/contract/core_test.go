@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -131,7 +132,11 @@ func TestAnEventResponseHasTheRevisionOfItsLastEvent(t *testing.T) {
 	eachTarget(t, onlyOurs, nil, func(x *target) {
 		first := x.put("/k/first", "")
 		const n = 1100 // etcd catches up 1,000 revisions at a time
-		flood(x.T, x.store, "/k/n", n, 0)
+		// A key each, since kine drops puts that race on one.
+		inParallel(n, func(i int) {
+			_, err := x.store.Put(x.Context(), fmt.Sprint("/k/", i), "")
+			assert.NoError(x, err)
+		})
 		x.put("/other", "")
 		ch := x.watch("/k/", clientv3.WithPrefix(), clientv3.WithRev(first))
 		for seen := 0; seen <= n; {
