@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -117,9 +118,10 @@ func BenchmarkReconnect(b *testing.B) {
 }
 
 // BenchmarkOutage has each watch miss a write of its own, so that there is much history too.
+// etcd sends a watcher 1,000 revisions at a time, so it matters how many writes share one.
 func BenchmarkOutage(b *testing.B) {
 	s := startServer(b)
-	measure := func(n int) func(client) time.Duration {
+	measure := func(n, perRevision int) func(client) time.Duration {
 		return func(who client) time.Duration {
 			cli := s.dial(who, s.far)
 			defer s.hangUp(cli)
@@ -128,7 +130,14 @@ func BenchmarkOutage(b *testing.B) {
 			watches := make([]clientv3.WatchChan, n)
 			spread(n, callers, func(i int) { watches[i] = cli.Watch(context.Background(), key(i)) })
 			s.tell("blackhole")
-			spread(n, callers, func(i int) { s.put(key(i), "") })
+			spread(n/perRevision, callers, func(i int) {
+				puts := make([]clientv3.Op, perRevision)
+				for j := range puts {
+					puts[j] = clientv3.OpPut(key(i*perRevision+j), "")
+				}
+				_, err := s.store.Txn(b.Context()).Then(puts...).Commit()
+				assert.NoError(b, err)
+			})
 			start := time.Now()
 			s.tell("drop")
 			for _, ch := range watches {
@@ -137,8 +146,10 @@ func BenchmarkOutage(b *testing.B) {
 			return time.Since(start)
 		}
 	}
-	addTimes("20,000 each miss a write in an outage: all back", inTurn(1, []client{stock, ours, shared}, measure(20_000)))
-	times := inTurn(1, []client{ours, shared}, measure(50_000))
-	addRow("50,000 the same way", "", short(times[ours]), "")
-	addRow("  under a shared prefix", "", short(times[shared]), "")
+	addTimes("20,000 each miss a write in an outage: all back", inTurn(1, []client{stock, ours, shared}, measure(20_000, 1)))
+	for _, perRevision := range []int{1, 100} {
+		times := inTurn(1, []client{ours, shared}, measure(50_000, perRevision))
+		addRow(fmt.Sprintf("50,000 the same way, %d to a revision", perRevision), "", short(times[ours]), "")
+		addRow("  under a shared prefix", "", short(times[shared]), "")
+	}
 }
