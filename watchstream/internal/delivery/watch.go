@@ -87,7 +87,7 @@ func (wt *watch) Deliver(b *batch.Batch, from int) bool {
 func (wt *watch) Full() bool { return wt.mailbox.full(false) }
 
 // Progress implements [engine.Sink].
-func (wt *watch) Progress(header wire.Header) bool {
+func (wt *watch) Progress(header wire.Header, _ uint64) bool {
 	h := wt.scope.hub
 	if wt.mailbox.full(true) {
 		return false

@@ -13,5 +13,5 @@ var (
 
 // cancellation is the ending for a watch that the server refused or cancelled.
 func cancellation(h wire.Header, reason string) Ending {
-	return Ending{Header: h.At(0), Err: wire.ReasonError(reason), Reason: reason}
+	return Ending{Header: h.At(0), Err: wire.ReasonError(reason), Reason: reason, RefusedAt: h.Revision}
 }

@@ -146,7 +146,7 @@ func (s *orderSink) Deliver(b *batch.Batch, from int) bool {
 
 func (s *orderSink) Full() bool { return s.refuses }
 
-func (s *orderSink) Progress(h wire.Header) bool {
+func (s *orderSink) Progress(h wire.Header, _ uint64) bool {
 	s.require(s.opened && h.Revision >= max(s.lastEvent, s.told, 1), "progress came early or went back")
 	s.told = h.Revision
 	return true

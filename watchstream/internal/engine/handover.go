@@ -50,7 +50,7 @@ func (h *heir) Deliver(b *batch.Batch, _ int) bool {
 
 func (h *heir) Full() bool { return false }
 
-func (h *heir) Progress(wire.Header) bool { return true }
+func (h *heir) Progress(wire.Header, uint64) bool { return true }
 
 // End leaves the heir in its place, so that the server is not asked again, unless it only
 // fell behind a compaction.

@@ -91,8 +91,8 @@ func (p *progress) covers(f *feed, revision int64) bool {
 	return revision <= f.cursor || f.progressBefore < p.answered
 }
 
-// RequestProgress has a progress notice sent to every present subscriber.
-func (e *Engine) RequestProgress() {
+// RequestProgress has a progress notice sent to every present subscriber. It returns the number of this call.
+func (e *Engine) RequestProgress() uint64 {
 	e.progressCalls++
 	for _, s := range e.streams {
 		switch p := &s.conn.progress; {
@@ -106,7 +106,11 @@ func (e *Engine) RequestProgress() {
 		}
 		s.wake()
 	}
+	return e.progressCalls
 }
+
+// AwaitProgress includes sub, which has just subscribed, in an earlier call of [Engine.RequestProgress].
+func (sub *Subscriber) AwaitProgress(call uint64) { sub.progressCalls = call - 1 }
 
 // KeepProgressPrivate spares sub, which has just subscribed, all notices but those of
 // [Engine.RequestProgressFor].
@@ -235,7 +239,7 @@ func (s *Stream) serveRound(f *feed, h wire.Header, round uint64) {
 			if at <= s.conn.head {
 				p.need = due
 			}
-		case sub.sink.Progress(h):
+		case sub.sink.Progress(h, round):
 			sub.progressCalls = round
 			if sub.private && round == s.engine.progressCalls {
 				sub.progressCalls = math.MaxUint64
@@ -252,7 +256,7 @@ func (s *Stream) passOnProgress(h wire.Header) {
 	}
 	for f := range paced(s, s.conn.live.All()) {
 		if s.conn.progress.covers(f, h.Revision) {
-			s.notify(f.everyone(), h)
+			s.notify(f.everyone(), h, s.engine.progressCalls)
 		}
 	}
 }
@@ -265,12 +269,12 @@ func (s *Stream) feedProgress(f *feed, h wire.Header) {
 	}
 	if s.conn.dialect < wire.OldEtcd {
 		if s.engine.admitUntrusted(h.Revision) {
-			s.notify(f.subscribers.All(), h)
+			s.notify(f.subscribers.All(), h, 0)
 		}
 		return
 	}
 	if h.Revision >= s.engine.untrustedProgress {
-		s.notify(f.subscribers.All(), h)
+		s.notify(f.subscribers.All(), h, 0)
 	}
 	f.cursor = max(f.cursor, h.Revision)
 	s.settle(f)
@@ -285,10 +289,10 @@ func (e *Engine) admitUntrusted(revision int64) bool {
 	return true
 }
 
-func (s *Stream) notify(subscribers iter.Seq[*Subscriber], h wire.Header) {
+func (s *Stream) notify(subscribers iter.Seq[*Subscriber], h wire.Header, answers uint64) {
 	for sub := range paced(s, subscribers) {
 		if sub.position() <= h.Revision {
-			sub.sink.Progress(h)
+			sub.sink.Progress(h, answers)
 		}
 	}
 }

@@ -167,7 +167,7 @@ func (s *ferrySink) Deliver(b *batch.Batch, from int) bool {
 
 func (s *ferrySink) Full() bool { return s.full }
 
-func (s *ferrySink) Progress(h wire.Header) bool {
+func (s *ferrySink) Progress(h wire.Header, _ uint64) bool {
 	require.Empty(s.ferry.t, s.ferry.between(s.spec, s.at, h.Revision), "progress overtook events")
 	return !s.full
 }

@@ -158,7 +158,7 @@ func (s *rigSink) Deliver(b *batch.Batch, from int) bool {
 
 func (s *rigSink) Full() bool { return s.full }
 
-func (s *rigSink) Progress(wire.Header) bool {
+func (s *rigSink) Progress(wire.Header, uint64) bool {
 	s.rig.sinkCalls++
 	return !s.full
 }

@@ -62,8 +62,9 @@ type Sink interface {
 	Deliver(b *batch.Batch, from int) bool
 	// Full reports whether Deliver would report false.
 	Full() bool
-	// Progress offers a progress notice, and reports whether it was taken.
-	Progress(wire.Header) bool
+	// Progress offers a progress notice, and reports whether it was taken. The notice answers the
+	// calls of [Engine.RequestProgress] up to the given number, which is 0 if it is a periodic one.
+	Progress(h wire.Header, answers uint64) bool
 	// End is the last call.
 	End(Ending)
 }
@@ -77,4 +78,6 @@ type Ending struct {
 	CompactRevision int64
 	// Reason is the server's own words, if it gave any.
 	Reason string
+	// RefusedAt is the server's revision when it refused or cancelled the watch, or 0.
+	RefusedAt int64
 }

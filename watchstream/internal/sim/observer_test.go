@@ -99,7 +99,7 @@ func (o *observer) Deliver(b *batch.Batch, from int) bool {
 
 func (o *observer) Full() bool { return o.stuck }
 
-func (o *observer) Progress(h wire.Header) bool {
+func (o *observer) Progress(h wire.Header, _ uint64) bool {
 	o.checkActive()
 	if o.sim.faulty && o.sim.chance(o.sim.pauseRate) {
 		o.full = true
