@@ -4,38 +4,55 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"log/slog"
+	"os"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/namespace"
+	"go.uber.org/zap"
 
-	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
 func Example() {
-	cluster, err := embedtest.New() // in place of a real cluster and clientv3.New
+	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: []string{"localhost:2379"}})
 	if err != nil {
 		log.Panic(err)
 	}
-	defer cluster.Close() //nolint:errcheck // an example
-	cli := cluster.Client()
+	defer cli.Close() //nolint:errcheck // an example
 
-	w, err := watchstream.New(cli)
+	// From here on, it is an ordinary etcd client.
+	for resp := range cli.Watch(context.Background(), "/services/", clientv3.WithPrefix()) {
+		if err := resp.Err(); err != nil {
+			log.Panic(err)
+		}
+		for _, ev := range resp.Events {
+			fmt.Printf("%s %q\n", ev.Type, ev.Kv.Key)
+		}
+	}
+}
+
+func ExampleWatcherOf() {
+	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: []string{"localhost:2379"}})
 	if err != nil {
 		log.Panic(err)
 	}
-	cli.Watcher = w // from here on, nothing is different
+	defer cli.Close() //nolint:errcheck // an example
+	cli.Watcher = namespace.NewWatcher(cli.Watcher, "/tenant")
 
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	services := cli.Watch(ctx, "/services/", clientv3.WithPrefix())
-	if _, err := cli.Put(ctx, "/services/api", "10.0.0.1:443"); err != nil {
-		log.Panic(err)
+	fmt.Println("watches:", watchstream.WatcherOf(cli).Stats().Watches)
+}
+
+func ExampleSlog() {
+	withoutTime := func(_ []string, a slog.Attr) slog.Attr {
+		if a.Key == slog.TimeKey {
+			return slog.Attr{}
+		}
+		return a
 	}
-	for _, ev := range (<-services).Events {
-		fmt.Printf("%s %s %s\n", ev.Type, ev.Kv.Key, ev.Kv.Value)
-	}
-	fmt.Println("watches:", w.Stats().Watches)
-	// Output:
-	// PUT /services/api 10.0.0.1:443
-	// watches: 1
+	logger := watchstream.Slog(slog.New(slog.NewTextHandler(os.Stdout, &slog.HandlerOptions{ReplaceAttr: withoutTime})))
+
+	// Pass it as clientv3.Config.Logger, or to WithLogger.
+	logger.Named("etcd").Warn("watch paused", zap.String("key", "/jobs/"))
+	// Output: level=WARN msg="watch paused" logger=etcd key=/jobs/
 }

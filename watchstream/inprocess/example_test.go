@@ -26,7 +26,7 @@ func Example() {
 		log.Panic(err)
 	}
 	fmt.Printf("%s\n", (<-changes).Events[0].Kv.Value)
-	fmt.Println("streams:", cli.Watcher.(*watchstream.Watcher).Stats().Streams)
+	fmt.Println("streams:", watchstream.WatcherOf(cli).Stats().Streams)
 	// Output:
 	// v2
 	// streams: 1

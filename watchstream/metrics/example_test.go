@@ -1,43 +1,24 @@
 package metrics_test
 
 import (
-	"context"
-	"fmt"
 	"log"
+	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/metrics"
 )
 
 func ExampleNewCollector() {
-	cluster, err := embedtest.New()
+	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: []string{"localhost:2379"}})
 	if err != nil {
 		log.Panic(err)
 	}
-	defer func() { _ = cluster.Close() }()
+	defer cli.Close() //nolint:errcheck // an example
 
-	w, err := watchstream.New(cluster.Client())
-	if err != nil {
-		log.Panic(err)
-	}
-	defer func() { _ = w.Close() }()
-
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(metrics.NewCollector(w))
-
-	w.Watch(context.Background(), "config")
-
-	families, err := registry.Gather()
-	if err != nil {
-		log.Panic(err)
-	}
-	for _, f := range families {
-		if f.GetName() == "watchstream_watches" {
-			fmt.Println(f.GetName(), f.GetMetric()[0].GetGauge().GetValue())
-		}
-	}
-	// Output: watchstream_watches 1
+	prometheus.MustRegister(metrics.NewCollector(watchstream.WatcherOf(cli)))
+	http.Handle("/metrics", promhttp.Handler())
 }

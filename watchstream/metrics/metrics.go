@@ -13,7 +13,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-var errNoWatcher = errors.New("metrics: the Watcher is nil: pass the result of watchstream.New")
+var errNoWatcher = errors.New("metrics: the Watcher is nil: pass the result of watchstream.New, or of WatcherOf for a client from NewClient")
 
 type metric struct {
 	desc  *prometheus.Desc

@@ -1,7 +1,6 @@
 package metrics
 
 import (
-	"context"
 	"os"
 	"reflect"
 	"regexp"
@@ -13,59 +12,13 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func newWatcher(t *testing.T) *watchstream.Watcher {
-	t.Helper()
-	w, err := watchstream.New(embedtest.Start(t).Client())
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, w.Close()) })
-	return w
-}
-
-func scrape(t *testing.T, c prometheus.Collector) map[string]float64 {
-	t.Helper()
-	registry := prometheus.NewPedanticRegistry()
-	require.NoError(t, registry.Register(c))
-	families, err := registry.Gather()
-	require.NoError(t, err)
-	values := map[string]float64{}
-	for _, f := range families {
-		require.Len(t, f.GetMetric(), 1)
-		m := f.GetMetric()[0]
-		require.Empty(t, m.GetLabel())
-		values[f.GetName()] = m.GetGauge().GetValue() + m.GetCounter().GetValue()
-	}
-	return values
-}
-
-func TestScrapesFollowTheWatcher(t *testing.T) {
-	w := newWatcher(t)
-	c := NewCollector(w)
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	w.Watch(t.Context(), "a")
-	w.Watch(t.Context(), "b")
-	twin := w.Watch(ctx, "b")
-
-	got := scrape(t, c)
-	require.Equal(t, 3.0, got["watchstream_watches"])
-	require.Equal(t, 2.0, got["watchstream_feeds"])
-	require.Equal(t, 1.0, got["watchstream_streams"])
-
-	cancel()
-	<-twin
-	got = scrape(t, c)
-	require.Equal(t, 2.0, got["watchstream_watches"])
-	require.Equal(t, 1.0, got["watchstream_cancels_coalesced_total"])
-
-	require.NoError(t, w.Close())
-	require.Zero(t, scrape(t, c)["watchstream_watches"])
-}
+// idleCollector is that of a Watcher without a server. internal/apitest has the tests that need one.
+func idleCollector() prometheus.Collector { return NewCollector(watchstream.NewFromWatchClient(nil)) }
 
 func TestEveryFieldOfStatsHasOneMetricOfItsKind(t *testing.T) {
 	for field := range reflect.TypeFor[watchstream.Stats]().Fields() {
@@ -88,7 +41,7 @@ func TestEveryFieldOfStatsHasOneMetricOfItsKind(t *testing.T) {
 }
 
 func TestNamesPassPromlint(t *testing.T) {
-	problems, err := testutil.CollectAndLint(NewCollector(newWatcher(t)))
+	problems, err := testutil.CollectAndLint(idleCollector())
 	require.NoError(t, err)
 	require.Empty(t, problems)
 }
@@ -97,7 +50,7 @@ func TestTwoWatchersShareARegistryUnderALabel(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	for _, name := range []string{"config", "locks"} {
 		labelled := prometheus.WrapRegistererWith(prometheus.Labels{"watcher": name}, registry)
-		require.NoError(t, labelled.Register(NewCollector(newWatcher(t))))
+		require.NoError(t, labelled.Register(idleCollector()))
 	}
 	n, err := testutil.GatherAndCount(registry, "watchstream_watches")
 	require.NoError(t, err)
@@ -111,8 +64,14 @@ func TestANilWatcherFailsToRegister(t *testing.T) {
 func TestTheManualNamesExactlyTheMetricsThatExist(t *testing.T) {
 	page, err := os.ReadFile("../../docs/metrics.md")
 	require.NoError(t, err)
-	exported := scrape(t, NewCollector(newWatcher(t)))
-	for name := range exported {
+	registry := prometheus.NewPedanticRegistry()
+	require.NoError(t, registry.Register(idleCollector()))
+	families, err := registry.Gather()
+	require.NoError(t, err)
+	var exported []string
+	for _, f := range families {
+		name := f.GetName()
+		exported = append(exported, name)
 		require.True(t, strings.Contains(string(page), "| `"+name+"` |"), "%s is not in the table", name)
 	}
 	for _, name := range regexp.MustCompile(`watchstream_\w+`).FindAllString(string(page), -1) {

@@ -1,4 +1,4 @@
-package watchstream_test
+package apitest
 
 import (
 	"testing"
