@@ -1,0 +1,198 @@
+package discovery
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"maps"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc/resolver"
+
+	"github.com/watchstream/etcdwatch/watchstream/informer"
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
+)
+
+const (
+	// settleTime is how long a change waits for the changes that follow it. Without it, gRPC
+	// would connect and disconnect its way through all the history that an outage held back.
+	settleTime = 10 * time.Millisecond
+	// listPatience is how long the informer's first list may take before a member is asked
+	// for its own copy of the records.
+	listPatience = 250 * time.Millisecond
+	// readTimeout is how long that member may take before gRPC hears that etcd is away.
+	readTimeout = 5 * time.Second
+)
+
+// A follower is the resolver of one gRPC connection.
+type follower struct {
+	cli    *clientv3.Client
+	prefix string
+	conn   resolver.ClientConn
+	log    *zap.Logger
+
+	doubts  chan struct{} // holds a ResolveNow that has yet to be acted on
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	// One goroutine at a time uses the rest.
+
+	backends backends
+	// published is what gRPC was last given. It starts empty, so gRPC is not told of a
+	// service that has yet to get a backend, and lets calls wait as it does with etcd's resolver.
+	published addresses
+	// failed is set while the last thing that gRPC was told is an error.
+	failed bool
+}
+
+func follow(cli *clientv3.Client, prefix string, conn resolver.ClientConn) *follower {
+	open, log := lifeOf(cli)
+	ctx, cancel := context.WithCancel(context.Background())
+	f := &follower{cli: cli, prefix: prefix, conn: conn, log: log, doubts: make(chan struct{}, 1), cancel: cancel}
+	f.running.Go(func() {
+		// An informer gives up if its first list is denied, but the permission may yet be granted.
+		for retry := newRetry(); ctx.Err() == nil; retry.Sleep(ctx) {
+			err := f.run(ctx)
+			if open.Err() != nil {
+				f.fail(ctx, errClientClosed)
+				return
+			}
+			f.fail(ctx, err)
+		}
+	})
+	return f
+}
+
+// ResolveNow is how gRPC says that a connection to a backend has failed.
+func (f *follower) ResolveNow(resolver.ResolveNowOptions) {
+	select {
+	case f.doubts <- struct{}{}:
+	default:
+	}
+}
+
+// Close stops the resolver and waits for its goroutines.
+func (f *follower) Close() {
+	f.cancel()
+	f.running.Wait()
+}
+
+// run passes on the records of one informer, and returns why that stopped.
+func (f *follower) run(ctx context.Context) error {
+	// An update is only a sign to look at the latest snapshot, so none need be queued.
+	inf, err := informer.New(ctx, f.cli, f.prefix, informer.WithBacklog(1))
+	if err != nil {
+		return err
+	}
+	defer inf.Stop()
+	if err := beside(ctx, f.readWithoutQuorum, inf.WaitSynced); err != nil {
+		return err
+	}
+	verify := func(ctx context.Context) { f.verifyOnDoubt(ctx, inf) }
+	return beside(ctx, verify, func(ctx context.Context) error { return f.relay(ctx, inf) })
+}
+
+// beside runs helper for as long as main runs, and waits for both.
+func beside(ctx context.Context, helper func(context.Context), main func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer cancel()
+	running.Go(func() { helper(ctx) })
+	return main(ctx)
+}
+
+func (f *follower) relay(ctx context.Context, inf *informer.Informer) error {
+	for _, err := range inf.Updates(ctx) {
+		if err != nil {
+			return err
+		}
+		if len(f.published) > 0 {
+			backoff.Sleep(ctx, settleTime)
+		}
+		snapshot, err := inf.Snapshot(ctx, informer.Stale())
+		if err != nil {
+			return err
+		}
+		f.publish(snapshot.All())
+	}
+	return nil
+}
+
+// readWithoutQuorum stands in for a first list that is slow to come. The informer needs a
+// quorum, and a client that starts while there is none should still find its backends.
+func (f *follower) readWithoutQuorum(ctx context.Context) {
+	retry := backoff.Backoff{First: time.Second, Limit: 30 * time.Second}
+	for backoff.Sleep(ctx, listPatience); ctx.Err() == nil; retry.Sleep(ctx) {
+		attempt, cancel := context.WithTimeout(ctx, readTimeout)
+		resp, err := f.cli.Get(attempt, f.prefix, clientv3.WithPrefix(), clientv3.WithSerializable())
+		cancel()
+		if errors.Is(err, context.DeadlineExceeded) {
+			err = fmt.Errorf("etcd did not answer within %v", readTimeout)
+		}
+		if err != nil {
+			f.fail(ctx, err)
+			continue
+		}
+		f.publish(func(yield func(informer.KeyValue) bool) {
+			for _, kv := range resp.Kvs {
+				record := informer.KeyValue{
+					Key: string(kv.Key), Value: string(kv.Value), Lease: clientv3.LeaseID(kv.Lease),
+					CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version,
+				}
+				if !yield(record) {
+					return
+				}
+			}
+		})
+		return
+	}
+}
+
+// verifyOnDoubt has the informer check its copy against etcd when a backend fails. etcd's own
+// Watcher is silent after a restore, and only a consistent read makes the informer notice.
+func (f *follower) verifyOnDoubt(ctx context.Context, inf *informer.Informer) {
+	// Every client loses a backend at once, and gRPC asks again for as long as it is down.
+	pace := backoff.Backoff{First: time.Second, Limit: 30 * time.Second}
+	for ; ; pace.Sleep(ctx) {
+		select {
+		case <-f.doubts:
+		case <-ctx.Done():
+			return
+		}
+		if _, err := inf.Snapshot(ctx); err != nil && !errors.Is(err, informer.ErrStopped) {
+			f.report(ctx, err)
+		}
+	}
+}
+
+// publish gives gRPC the addresses in records, unless it has them.
+func (f *follower) publish(records iter.Seq[informer.KeyValue]) {
+	f.backends = f.backends.next(records, f.log)
+	addrs := f.backends.addresses()
+	if !f.failed && maps.Equal(addrs, f.published) {
+		return
+	}
+	f.published, f.failed = addrs, false
+	_ = f.conn.UpdateState(addrs.state()) // An error asks for other addresses, which the watch will bring.
+}
+
+// fail reports an error that the next publish must take back, even if it has nothing new.
+func (f *follower) fail(ctx context.Context, err error) {
+	f.failed = true
+	f.report(ctx, err)
+}
+
+// report tells gRPC, which fails calls with err only if it has no address that works.
+func (f *follower) report(ctx context.Context, err error) {
+	if ctx.Err() != nil {
+		return
+	}
+	f.log.Warn("cannot read a service's records", zap.String("prefix", f.prefix), zap.Error(err))
+	// Not wrapped: etcd's status code must not pass for a backend's.
+	f.conn.ReportError(fmt.Errorf("discovery: reading %q from etcd: %s", f.prefix, err.Error()))
+}
