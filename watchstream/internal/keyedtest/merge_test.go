@@ -1,4 +1,4 @@
-package merge_test
+package keyedtest
 
 import (
 	"fmt"
@@ -31,11 +31,13 @@ func TestWatchesOfTwoClustersAreMergedAndThenReleased(t *testing.T) {
 	_, err = east.Compact(ctx)
 	require.NoError(t, err)
 
-	m := start(t,
+	m, err := merge.New(ctx,
 		merge.Watch("east", ours, "k"),
 		merge.Watch("west", west.Client(), "k"),
 		merge.Watch("too old", ours, "k", clientv3.WithRev(1)),
 	)
+	require.NoError(t, err)
+	defer m.Stop()
 	<-m.Opened()
 	write()
 
