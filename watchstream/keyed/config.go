@@ -17,14 +17,19 @@ const (
 // Config describes a Dispatcher of events of type E. Only Handle is required.
 type Config[E any] struct {
 	// Handle handles one event. Its context ends when Stop gives up waiting.
-	// A failed event is not retried: retry inside Handle, where the key's
-	// later events wait for the outcome.
+	// To try a failed event again, set Retry and return the error. Do not wait
+	// inside Handle: that holds one of the Concurrency places.
 	Handle func(ctx context.Context, key string, event E) error
 
 	// OnError receives each error that Handle returns, and each panic as a
-	// *PanicError. It runs before the key's next event, and concurrently for
-	// different keys. By default the key and the error go to [slog.Default].
+	// *PanicError. It runs before the key's next attempt or event, and
+	// concurrently for different keys. By default the key and the error go to
+	// [slog.Default].
 	OnError func(key string, event E, err error)
+
+	// Retry, if not nil, has failed events tried again. &Retry{} gives the
+	// defaults. Without it, a failed event is reported and the key moves on.
+	Retry *Retry
 
 	// Concurrency is the most handlers that run at once. The default is 16.
 	Concurrency int
@@ -36,7 +41,8 @@ type Config[E any] struct {
 	// Window, if positive, collapses a burst: a key's event waits this long,
 	// and until its handler starts, any later event of the key replaces it.
 	// A replacement does not extend the wait, so a key that never falls quiet
-	// is still handled.
+	// is still handled. A later event also replaces one that waits to be retried
+	// or is delayed. Set Window if only a key's latest state matters.
 	Window time.Duration
 }
 
@@ -56,7 +62,11 @@ func (c Config[E]) withDefaults() (Config[E], error) {
 	if c.OnError == nil {
 		c.OnError = logError[E]
 	}
-	return c, nil
+	var err error
+	if c.Retry != nil {
+		c.Retry, err = c.Retry.withDefaults()
+	}
+	return c, err
 }
 
 // logError leaves the event out, because values may be secrets.

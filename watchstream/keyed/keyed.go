@@ -5,9 +5,10 @@
 //
 //   - A key has at most one handler running, and its events are handled in the
 //     order in which they were accepted.
-//   - An accepted event is handled once, or replaced by a later one under
-//     [Config.Window], or returned by [Dispatcher.Stop]. Handing over an event
-//     and retiring a worker are one atomic decision, so none is lost between.
+//   - An accepted event is handled, or replaced by a later one under
+//     [Config.Window], or returned by [Dispatcher.Stop]. It is handled once,
+//     unless it fails and [Config.Retry] is set.
+//   - A key that waits to be retried holds up no other key.
 //   - Keys take turns at a limited number of handlers, one event per turn.
 //   - An idle key has no goroutine and no memory; nor has an idle Dispatcher
 //     any goroutine.
@@ -43,19 +44,25 @@ type Dispatcher[E any] struct {
 	mu      sync.Locker
 	lanes   collection.Table[string, *lane[E]]
 	ready   collection.FIFO[*lane[E]] // the runnable lanes, in the order of their turns
-	pending int                       // events in all lanes, not counting those being handled
+	pending int                       // queued events that count towards MaxPending
+	backlog int                       // queued events that count towards Retry.MaxBacklog instead
 	workers int                       // positive whenever ready is not empty
 	blocked list.List                 // of *offer[E]; the first has no room
+	stats   Stats                     // all but Pending and Blocked, which Stats works out
 
 	// Stop's results, fixed once finished is closed.
 	left    Leftovers[E]
 	stopErr error
 }
 
-// An offer is a call of Submit that waits for room.
+// An offer is an event that is on its way into a lane.
 type offer[E any] struct {
 	Item[E]
-	answer chan error // buffered; written under mu as the offer leaves blocked
+	// delayed is set if the event comes from SubmitAfter and is now due.
+	delayed bool
+	// answer is where Submit waits. It is buffered, and written under mu as the
+	// offer leaves blocked.
+	answer chan error
 }
 
 // New returns a Dispatcher that is ready for events.
@@ -79,7 +86,7 @@ func New[E any](cfg Config[E]) (*Dispatcher[E], error) {
 // the result is nil; otherwise it is ctx's error or ErrStopped.
 //
 // A handler that calls Submit may be waiting for room that only its own return
-// can make, and should pass a context with a deadline.
+// can make, and should use SubmitAfter or pass a context with a deadline.
 func (d *Dispatcher[E]) Submit(ctx context.Context, key string, event E) error {
 	if err := ctx.Err(); err != nil {
 		return err
@@ -103,12 +110,16 @@ func (d *Dispatcher[E]) acceptOrQueue(item Item[E]) (*list.Element, error) {
 	if closed(d.stopping) {
 		return nil, ErrStopped
 	}
+	return d.offer(item, false), nil
+}
+
+func (d *Dispatcher[E]) offer(item Item[E], delayed bool) *list.Element {
 	// An event that only replaces another needs no room, but it must not pass
 	// a blocked offer, which may be an older event of the same key.
-	if d.blocked.Len() == 0 && d.accept(item) {
-		return nil, nil
+	if d.blocked.Len() == 0 && d.accept(item, delayed) {
+		return nil
 	}
-	return d.blocked.PushBack(&offer[E]{item, make(chan error, 1)}), nil
+	return d.blocked.PushBack(&offer[E]{item, delayed, make(chan error, 1)})
 }
 
 // withdraw takes back an offer, unless it has been answered in the meantime.
@@ -129,7 +140,7 @@ func (d *Dispatcher[E]) acceptBlocked() {
 	for d.blocked.Len() > 0 {
 		place := d.blocked.Front()
 		o := place.Value.(*offer[E])
-		if !d.accept(o.Item) {
+		if !d.accept(o.Item, o.delayed) {
 			return
 		}
 		d.blocked.Remove(place)
@@ -138,31 +149,44 @@ func (d *Dispatcher[E]) acceptBlocked() {
 }
 
 // accept puts an event in its key's lane and reports whether there was room.
-func (d *Dispatcher[E]) accept(item Item[E]) bool {
-	if d.cfg.Window > 0 {
-		if l := d.lanes.Get(item.Key); l != nil && l.pending.Len() > 0 {
-			*l.pending.Back() = item.Event
-			return true
-		}
+func (d *Dispatcher[E]) accept(item Item[E], delayed bool) bool {
+	l := d.lanes.Get(item.Key)
+	// A delayed event replaces nothing, as it may be older than what is queued.
+	collapse := d.cfg.Window > 0 && !delayed
+	if collapse && l != nil && l.pending.Len() > 0 {
+		d.replaceDelayed(l)
+		*l.pending.Back() = item.Event
+		d.stats.Replaced++
+		return true
 	}
-	if d.pending == d.cfg.MaxPending {
+	if d.pending == d.cfg.MaxPending && d.backlogRoom(l) == 0 {
 		return false
 	}
-	l := d.lane(item.Key)
-	first := l.pending.Len() == 0
+	if l == nil {
+		l = d.newLane(item.Key)
+	}
+	if delayed {
+		d.stats.Delayed--
+	}
 	l.pending.Push(item.Event)
 	d.pending++
-	switch {
-	case d.cfg.Window > 0:
-		l.window = time.AfterFunc(d.cfg.Window, func() {
-			d.mu.Lock()
-			defer d.mu.Unlock()
-			d.closeWindow(l)
-		})
-	case first:
-		d.schedule(l)
+	d.moveToBacklog(l)
+	if collapse {
+		d.replaceDelayed(l)
+		l.window = time.AfterFunc(d.cfg.Window, d.locked(func() { d.closeWindow(l) }))
 	}
+	d.reviewRetry(l)
+	d.schedule(l)
 	return true
+}
+
+// locked returns a function for a timer, which calls f under mu.
+func (d *Dispatcher[E]) locked(f func()) func() {
+	return func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		f()
+	}
 }
 
 func (d *Dispatcher[E]) closeWindow(l *lane[E]) {
@@ -173,12 +197,23 @@ func (d *Dispatcher[E]) closeWindow(l *lane[E]) {
 	}
 }
 
-// schedule gives a turn to a lane that has none, if it can use one.
+// schedule gives a lane a turn if it needs one, and starts a worker if one may be started.
 func (d *Dispatcher[E]) schedule(l *lane[E]) {
-	if !l.runnable() {
-		return
+	if d.enqueue(l) {
+		d.addWorker()
 	}
+}
+
+func (d *Dispatcher[E]) enqueue(l *lane[E]) bool {
+	if l.queued || !l.runnable() {
+		return false
+	}
+	l.queued = true
 	d.ready.Push(l)
+	return true
+}
+
+func (d *Dispatcher[E]) addWorker() {
 	if d.workers < d.cfg.Concurrency {
 		d.workers++
 		go d.work(nil)

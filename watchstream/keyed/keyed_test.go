@@ -279,10 +279,15 @@ func TestStopSaysWhatWasLeftAtItsDeadline(t *testing.T) {
 func TestNewNamesWhatIsWrongWithItsConfig(t *testing.T) {
 	handle := func(context.Context, string, int) error { return nil }
 	for want, cfg := range map[string]keyed.Config[int]{
-		"Handle is nil":     {},
-		"Concurrency is -1": {Handle: handle, Concurrency: -1},
-		"MaxPending is -1":  {Handle: handle, MaxPending: -1},
-		"Window is -1s":     {Handle: handle, Window: -time.Second},
+		"Handle is nil":      {},
+		"Concurrency is -1":  {Handle: handle, Concurrency: -1},
+		"MaxPending is -1":   {Handle: handle, MaxPending: -1},
+		"Window is -1s":      {Handle: handle, Window: -time.Second},
+		"MinDelay is -1s":    {Handle: handle, Retry: &keyed.Retry{MinDelay: -time.Second}},
+		"MaxDelay is -1s":    {Handle: handle, Retry: &keyed.Retry{MaxDelay: -time.Second}},
+		"less than MinDelay": {Handle: handle, Retry: &keyed.Retry{MinDelay: 2, MaxDelay: 1}},
+		"MaxAttempts is -1":  {Handle: handle, Retry: &keyed.Retry{MaxAttempts: -1}},
+		"MaxBacklog is -1":   {Handle: handle, Retry: &keyed.Retry{MaxBacklog: -1}},
 	} {
 		_, err := keyed.New(cfg)
 		require.ErrorContains(t, err, want)

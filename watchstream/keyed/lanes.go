@@ -8,30 +8,61 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
-// A lane is the state of a key that has a pending event or a running handler.
+// A phase says what is happening to a lane's current event.
+type phase uint8
+
+const (
+	idle       phase = iota // there is no current event
+	running                 // its handler is running
+	backingOff              // it failed, and waits for its retry timer
+	retryDue                // it failed, and waits for a worker
+	abandoned               // it failed during Stop, which returns it
+)
+
+// A lane is the state of a key that has events.
 type lane[E any] struct {
 	key     string
+	current E
+	phase   phase
+	// err is the outcome of the attempt that is ending, and again whether another
+	// should follow. They belong to the worker while the lane is running.
+	err   error
+	again bool
+
 	pending collection.FIFO[E]
+	// queued is set while the lane is in the Dispatcher's ready queue.
+	queued bool
 	// window runs while the pending event is held back to collapse a burst.
 	window *time.Timer
-	// current is the event being handled, if running.
-	current E
-	running bool
+	// backlog is how many of the pending events count towards Retry.MaxBacklog.
+	backlog int
+
+	failure *failure   // nil unless the key's last attempt failed under Config.Retry
+	delays  *delays[E] // nil unless the key has delayed events
 }
 
-// runnable holds exactly while the lane is in the Dispatcher's ready queue.
 func (l *lane[E]) runnable() bool {
-	return !l.running && l.window == nil && l.pending.Len() > 0
+	return l.phase == retryDue || l.phase == idle && l.window == nil && l.pending.Len() > 0
 }
 
-// lane returns the key's lane, which it starts if there is none.
-func (d *Dispatcher[E]) lane(key string) *lane[E] {
-	l := d.lanes.Get(key)
-	if l == nil {
-		l = &lane[E]{key: key}
-		d.lanes.Set(key, l)
+func (l *lane[E]) dropCurrent() {
+	var none E
+	l.current, l.phase = none, idle
+	if l.failure != nil {
+		l.failure.attempts = 0
 	}
+}
+
+func (d *Dispatcher[E]) newLane(key string) *lane[E] {
+	l := &lane[E]{key: key}
+	d.lanes.Set(key, l)
 	return l
+}
+
+func (d *Dispatcher[E]) forgetIfEmpty(l *lane[E]) {
+	if l.phase == idle && l.pending.Len() == 0 && l.delays == nil {
+		d.lanes.Delete(l.key)
+	}
 }
 
 func (d *Dispatcher[E]) sortedLanes() []*lane[E] {

@@ -33,7 +33,7 @@ func (d *Dispatcher[E]) work(l *lane[E]) {
 		}
 	}()
 	for l = d.nextTurn(l); l != nil; l = d.nextTurn(l) {
-		d.handle(l.key, l.current)
+		d.handle(l)
 	}
 }
 
@@ -44,28 +44,57 @@ func (d *Dispatcher[E]) nextTurn(done *lane[E]) *lane[E] {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if done != nil {
-		var none E
-		done.current, done.running = none, false
-		if done.pending.Len() == 0 {
-			d.lanes.Delete(done.key)
-		} else if done.runnable() {
-			d.ready.Push(done)
-		}
+		d.endTurn(done)
 	}
-	if d.ready.Len() == 0 {
+	var l *lane[E]
+	if d.ready.Len() > 0 {
+		l = d.ready.Pop()
+		d.startTurn(l)
+	} else {
 		d.workers--
-		d.finishIfDrained()
-		return nil
 	}
-	l := d.ready.Pop()
-	l.current, l.running = l.pending.Pop(), true
-	d.pending--
 	d.acceptBlocked()
+	d.finishIfDrained()
 	return l
 }
 
-func (d *Dispatcher[E]) handle(key string, event E) {
-	var err error
+func (d *Dispatcher[E]) startTurn(l *lane[E]) {
+	if l.phase == retryDue {
+		d.stats.Retrying--
+		d.stats.Retries++
+	} else {
+		if l.pending.Len() > l.backlog {
+			d.pending--
+		} else {
+			l.backlog--
+			d.backlog--
+		}
+		l.current = l.pending.Pop()
+	}
+	l.phase, l.queued = running, false
+	d.stats.Running++
+}
+
+func (d *Dispatcher[E]) endTurn(l *lane[E]) {
+	d.stats.Running--
+	if l.err == nil {
+		d.stats.Handled++
+		l.failure = nil
+	} else {
+		d.stats.Failures++
+	}
+	if l.again && !closed(d.finished) {
+		d.backOff(l)
+	} else {
+		l.dropCurrent()
+	}
+	l.err, l.again = nil, false
+	d.enqueue(l)
+	d.forgetIfEmpty(l)
+}
+
+// handle makes one attempt at the lane's current event.
+func (d *Dispatcher[E]) handle(l *lane[E]) {
 	returned := false
 	defer func() {
 		if !returned {
@@ -73,12 +102,12 @@ func (d *Dispatcher[E]) handle(key string, event E) {
 			if value == nil {
 				value = errGoexit
 			}
-			err = &PanicError{Value: value, Stack: debug.Stack()}
+			l.err = &PanicError{Value: value, Stack: debug.Stack()}
 		}
-		if err != nil {
-			d.cfg.OnError(key, event, err)
+		if l.err != nil {
+			d.cfg.OnError(l.key, l.current, d.judge(l))
 		}
 	}()
-	err = d.cfg.Handle(d.handlerCtx, key, event)
+	l.err = d.cfg.Handle(d.handlerCtx, l.key, l.current)
 	returned = true
 }
