@@ -1,20 +1,19 @@
 // Package merge delivers several etcd watches, from one cluster or many, on one
-// channel. It works with any [clientv3.Watcher].
+// channel. Each watch is called a source. It works with any [clientv3.Watcher].
 //
 // # Guarantees
 //
 //   - Each item names its source, and each source keeps its order. There is no
 //     order between sources.
-//   - Sources that have something to deliver take turns, so a busy one starves
-//     no other. One that is slow to open delays no other.
-//   - A source's last item carries the reason why it ended. The others go on,
-//     and the channel closes after the last one has ended.
-//   - Stopping never waits for the consumer, is idempotent and safe from any
-//     goroutine, cancels every source, closes the channel once and leaves no
-//     goroutine.
+//   - Sources take turns, so a busy one starves no other. A source that is slow
+//     to open delays no other.
+//   - A source's last item says why it ended. The other sources go on, and the
+//     channel closes after the last one has ended.
+//   - [Merger.Stop] never waits for the consumer. It cancels every source, closes
+//     the channel and waits for the Merger's goroutines.
 //
-// A Merger holds one response per source. What a slow consumer has not read
-// stays in the backlog of the source's Watcher.
+// A Merger holds one response per source. Whatever else a slow consumer has not
+// read stays in the source's Watcher.
 package merge
 
 import (
@@ -22,9 +21,14 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
+
+// openGrace is how long Stop waits for a cancelled Open. The wait has a limit
+// because an Open may ignore its context, or may itself be calling Stop.
+const openGrace = time.Second
 
 // ErrSourceClosed is the Err of a source whose channel closed without giving a
 // reason, as it does when its Watcher is closed.
@@ -53,7 +57,7 @@ type Merger struct {
 
 	opening atomic.Int64  // sources whose Open has not returned
 	opened  chan struct{} // closed when opening reaches zero
-	closed  chan struct{} // closed after items
+	done    chan struct{} // closed last, when Stop may return
 }
 
 // New opens the sources in the background and merges them until they have all
@@ -67,7 +71,7 @@ func New(ctx context.Context, sources ...Source) (*Merger, error) {
 		items:  make(chan Item),
 		cancel: cancel,
 		opened: make(chan struct{}),
-		closed: make(chan struct{}),
+		done:   make(chan struct{}),
 	}
 	m.opening.Store(int64(len(sources)))
 
@@ -79,7 +83,11 @@ func New(ctx context.Context, sources ...Source) (*Merger, error) {
 		senders.Wait()
 		cancel()
 		close(m.items)
-		close(m.closed)
+		select {
+		case <-m.opened:
+		case <-time.After(openGrace):
+		}
+		close(m.done)
 	}()
 	return m, nil
 }
@@ -92,14 +100,19 @@ func (m *Merger) Items() <-chan Item { return m.items }
 func (m *Merger) Opened() <-chan struct{} { return m.opened }
 
 // Stop cancels every source and discards what has not been delivered. When it
-// returns, the channel of items is closed.
+// returns, the channel of items is closed and no goroutine is left. It may be
+// called many times, and from any goroutine.
+//
+// Stop waits for sources that are still opening, but for one second at most. An
+// Open function that takes longer to notice the end of its context keeps its
+// goroutine until it returns, which [Merger.Opened] reports.
 func (m *Merger) Stop() {
 	m.cancel()
-	<-m.closed
+	<-m.done
 }
 
-// forward sends one source's items. Stop waits for it, so it runs none of the
-// caller's code and never blocks without also waiting for ctx.
+// forward sends one source's items. Stop waits for it without a limit, so it runs
+// none of the caller's code, and whenever it blocks it also waits for ctx.
 func (m *Merger) forward(ctx context.Context, s Source) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -137,13 +150,13 @@ func (m *Merger) open(ctx context.Context, s Source) <-chan clientv3.WatchChan {
 		if m.opening.Add(-1) == 0 {
 			close(m.opened)
 		}
-		result <- watch
+		result <- watch // It has room, so the goroutine ends at once.
 	}()
 	return result
 }
 
 func (m *Merger) send(ctx context.Context, item Item) bool {
-	// Stopping closes the watches, which must not be reported as their ending.
+	// Stop closes the watches. The consumer must not see that as sources that failed.
 	if ctx.Err() != nil {
 		return false
 	}

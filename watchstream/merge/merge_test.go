@@ -9,6 +9,7 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -101,6 +102,41 @@ func TestStopIsSafeFromASourcesOwnOpen(t *testing.T) {
 		self <- m
 		<-m.Opened()
 		requireClosed(t, m)
+	})
+}
+
+func TestStopWaitsForASourceThatIsStillOpening(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const cleanUp = 300 * time.Millisecond
+		m := start(t, merge.Source{Name: "a", Open: func(ctx context.Context) clientv3.WatchChan {
+			<-ctx.Done()
+			time.Sleep(cleanUp)
+			return nil
+		}})
+		began := time.Now()
+		m.Stop()
+		waited := time.Since(began)
+		<-m.Opened()
+		require.Equal(t, cleanUp, waited)
+	})
+}
+
+func TestAnOpenThatIgnoresItsContextHoldsUpStopForOneSecondInAll(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		release := make(chan struct{})
+		defer close(release)
+		deaf := func(context.Context) clientv3.WatchChan {
+			<-release
+			return nil
+		}
+		m := start(t, merge.Source{Name: "a", Open: deaf}, merge.Source{Name: "b", Open: deaf})
+		began := time.Now()
+		go m.Stop()
+		synctest.Wait()
+		requireClosed(t, m)
+		m.Stop()
+		m.Stop()
+		require.Equal(t, time.Second, time.Since(began))
 	})
 }
 

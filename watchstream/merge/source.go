@@ -9,8 +9,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// A Source is one watch of a Merger. It is a recipe and not an open channel,
-// because the Merger must own a watch's context in order to cancel it.
+// A Source is one watch of a Merger. It holds a function that opens the watch,
+// and not an open channel, so that the Merger can cancel the watch's context.
 type Source struct {
 	// Name labels the source's items. It must be unique and not empty.
 	Name string
