@@ -1,18 +1,21 @@
-// Package control is a stream's unbounded control queue and its cancel coalescer.
+// Package control queues the create and cancel requests that wait to be sent on a watch stream. The
+// queue has no limit, so adding to it never blocks.
 //
-// The watch protocol has no batch cancel, so coalescing means sending fewer
-// cancels and keeping the rest out of the way: an unsent create can be withdrawn,
-// creates overtake cancels, only a window of cancels is on the wire at a time, and
-// those still queued when the stream ends are never sent.
+// The watch protocol cannot cancel in batches. So the queue sends fewer cancels, and keeps the rest
+// from delaying new watches:
+//   - A create that has not been sent can be withdrawn, and then needs no cancel.
+//   - Creates overtake cancels.
+//   - At most [Window] cancels are in flight.
+//   - Cancels that are still queued when the stream ends are never sent.
 package control
 
 import "github.com/watchstream/etcdwatch/watchstream/internal/collection"
 
-// Window is the most cancels that may be sent and not yet read by the server. It
-// bounds what a new watch can find ahead of it in the transport's buffers.
+// Window is the most cancels that may have been sent but not yet read by the server. It limits how
+// much a new watch's create has to wait behind in the transport's buffers.
 const Window = 256
 
-// Counters accumulates over all the queues of a Watcher.
+// Counters holds the totals of all the queues of a Watcher.
 type Counters struct {
 	Depth, Peak                   int
 	CancelsSent, CancelsCoalesced uint64
@@ -20,9 +23,9 @@ type Counters struct {
 
 // Mark is a position in the sequence of sent cancels.
 //
-// A server does not answer every cancel, but it reads requests in order and
-// answers every create. So a create carries a mark, and its answer acknowledges
-// the cancels before it.
+// A server does not answer every cancel, but it reads requests in order and answers every create.
+// So the sender notes a mark with each create, and the answer to that create shows that the server
+// has read the cancels before the mark.
 type Mark uint64
 
 // Queue holds the requests that wait for a stream's sender. Putting one on it never
@@ -31,6 +34,7 @@ type Queue[C any, P collection.Node[C]] struct {
 	counters *Counters
 	creates  collection.List[C, P]
 	cancels  collection.FIFO[int64]
+	// Counts of cancels: known to be read, followed by a create, and sent.
 	// read <= marked <= sent <= read+Window
 	read, marked, sent Mark
 }
@@ -74,7 +78,8 @@ func (q *Queue[C, P]) TakeCancel() int64 {
 	return q.cancels.Pop()
 }
 
-// NeedsMark reports whether the window will close unless a mark is sent.
+// NeedsMark reports whether half a window of cancels has been sent since the last create. The
+// sender must then send a create or a probe, or nothing would acknowledge them.
 func (q *Queue[C, P]) NeedsMark() bool { return q.sent-q.marked >= Window/2 }
 
 // Mark returns the mark for a create that is being sent.
@@ -86,7 +91,7 @@ func (q *Queue[C, P]) Mark() Mark {
 // Acknowledge records that the create that carried m was answered.
 func (q *Queue[C, P]) Acknowledge(m Mark) { q.read = m }
 
-// DropCancels forgets all cancels, because the end of the stream stands for them.
+// DropCancels forgets all cancels. Call it when the stream ends, which cancels every watch on it.
 func (q *Queue[C, P]) DropCancels() {
 	q.counters.Depth -= q.cancels.Len()
 	q.counters.CancelsCoalesced += uint64(q.cancels.Len())

@@ -7,14 +7,15 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// audit is the one quorum read at a time that compares the cluster with what the streams
-// have seen of it. It finds a rollback, and a lag that no other member is there to show.
+// audit is a quorum read that compares the cluster with what the streams have seen. It finds a
+// rollback, and it finds a lag when there is no other member to compare with. At most one is in
+// flight.
 type audit struct {
 	inFlight bool
 	next     time.Duration
-	// backoff spaces out the reads of a user who is refused, as etcd may log each.
+	// backoff spaces out the reads when the user is refused, since etcd may log each refusal.
 	backoff backoff.Backoff
-	// contradictions counts the reads in a row that were too low.
+	// contradictions counts the reads in a row whose revision was below one that a stream has seen.
 	contradictions int
 }
 
@@ -41,7 +42,7 @@ func (h *Health) needsAudit(s *Stream) bool {
 	if m == nil || s.Dialect == wire.Unknown || s.History.ClusterID == 0 || m.symptom == Leaderless || m.symptom == Silent {
 		return false
 	}
-	// A rollback can be proved only until new writes have made up for it.
+	// Read soon: once new writes have passed the old revision, a rollback cannot be proved.
 	low := m.proxy || m.revision() < s.History.Revision
 	first := !m.audited && s.Head < s.History.Revision && h.now-m.quorum.asked >= h.grace()
 	if low && (first || h.audit.contradictions > 0) {
@@ -51,6 +52,7 @@ func (h *Health) needsAudit(s *Stream) bool {
 	return h.now >= h.audit.next && (low || peer == nil || !m.hasRevision())
 }
 
+// audited takes the answer to an audit, and ends the watches that it proves were rolled back.
 func (h *Health) audited(c Check, a Answer) {
 	h.audit.inFlight = false
 	switch a.Outcome {

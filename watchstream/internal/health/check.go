@@ -16,17 +16,18 @@ const (
 	Past
 )
 
-// Check is one small request to one member. Each is owed one call of [Health.Answer].
+// Check is one small request to one member. The caller must call [Health.Answer] once for each.
 type Check struct {
 	Member ID
 	Kind   Kind
 	// Limit is when to give up.
 	Limit time.Duration
-	// Stream is set if a read is to use one of that stream's keys.
+	// Stream, if set, supplies the key to read, so that the user has permission for it.
 	Stream *Stream
 	// Revision is for Past.
 	Revision int64
-	// About is set if the answer says nothing of health, but whether streams may leave that member.
+	// About, if set, is a silent member. The answer then only decides whether that member's streams
+	// may leave it, and does not count towards any member's health.
 	About ID
 }
 
@@ -59,19 +60,20 @@ type Answer struct {
 	Took      time.Duration
 }
 
-// maxMisses is how often a connection with streams is looked for before it counts as lost.
-// Where other calls share the balancer, chance alone can hide it.
+// maxMisses is how many checks in a row may fail to find a connection that has streams before it
+// counts as lost. Other calls take turns on the same balancer, so a miss can be mere chance.
 const maxMisses = 8
 
 // exchange is the state of one kind of check on one member.
 type exchange struct {
 	inFlight bool
-	asked    time.Duration // when the latest was asked, or 0
-	// unanswered is set from a check, at waitingSince, until it or a later one is answered.
+	asked    time.Duration // when the latest check was sent, or 0
+	// unanswered is set when a check is sent, and cleared when that check or a later one is
+	// answered. waitingSince is when it was set.
 	unanswered   bool
 	waitingSince time.Duration
 	failures     int // in a row
-	// answered is when the latest check that got an answer was asked, or 0.
+	// answered is when the latest answered check was sent, or 0. took is its round trip.
 	answered, took time.Duration
 }
 
@@ -133,7 +135,8 @@ func (h *Health) Answer(c Check, a Answer) {
 	m.latest = a
 }
 
-// check asks m, unless it has yet to answer that kind of check: a slow member gets fewer.
+// check plans a check of m, and reports whether it did. It does not while one of the same kind is
+// in flight, so a slow member gets fewer checks.
 func (h *Health) check(m *member, k Kind, s *Stream) bool {
 	x := m.exchange(k)
 	if x.inFlight || m.standing == gone || h.now == 0 {
@@ -150,7 +153,7 @@ func (h *Health) check(m *member, k Kind, s *Stream) bool {
 	return true
 }
 
-// ask decides on all checks.
+// ask plans all the checks that are due.
 func (h *Health) ask() {
 	if h.now >= h.nextRound {
 		h.round()
@@ -173,8 +176,8 @@ func (h *Health) ask() {
 	h.startAudit()
 }
 
-// round checks every member. Only what was known well before it counts against a member,
-// since all are a little behind the leader at any moment.
+// round checks every member. Every member is a little behind the leader at any moment, so a member
+// is only expected to have a revision that another had most of a timeout ago.
 func (h *Health) round() {
 	for _, m := range h.members {
 		if (h.Reach == Blind && !m.waiting && !m.local.unanswered) || !h.check(m, Local, nil) {
@@ -212,7 +215,7 @@ func (h *Health) period() time.Duration {
 	return period
 }
 
-// seekProof asks the members that look better than m to show it.
+// seekProof checks the members that look better than m, so that they can prove it.
 func (h *Health) seekProof(m *member) {
 	for _, r := range h.members {
 		x := r.exchange(m.proof())

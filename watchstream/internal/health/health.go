@@ -1,13 +1,20 @@
-// Package health decides, for one client, which members are well, when to ask them, and
-// where its streams belong. It has no goroutines, I/O or clock: answers and the passing
-// of time go in, and a [Plan] comes out.
+// Package health decides, for one client, which members are well, when to check them, and which
+// member each watch stream should use. It has no goroutines, I/O or clock: answers and elapsed time
+// go in, and a [Plan] comes out.
 //
-// Health belongs to a member, not to a stream. Each round asks every member for its
-// revision. One that is silent, has no leader or stays behind the others has a symptom,
-// and is shunned once another member has shown that it can do better. So when the whole
-// cluster is slow or has no quorum, nothing moves.
+// Health belongs to a member, not to a stream. About once per timeout, in a round, every member is
+// asked for its revision. A member that is silent, has no leader or stays behind the others has a
+// symptom. It is shunned, which means that calls avoid it, only after another member has proved to
+// be better. So when the whole cluster is slow or has no quorum, nothing moves.
 //
 // A check may move a watch. Only proof of a rollback may end one.
+//
+// Words used here:
+//   - A member is whatever answers on one connection: an etcd member, or a proxy.
+//   - Home is the member on which new streams are opened.
+//   - A spare is a connection that we dial in addition to the client's own.
+//   - A session is one gRPC stream. A [Stream] outlives its sessions.
+//   - A cursor is the revision after which a watch would resume.
 package health
 
 import (
@@ -19,15 +26,15 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
-// Reach is how much say health has in where a client's calls go.
+// Reach says which of a client's calls health can steer.
 type Reach uint8
 
 const (
-	// Blind is a bare WatchClient. It counts as one member, which only a new stream can
-	// check, so it is checked only while a stream waits.
+	// Blind is a bare WatchClient, which counts as one member. Checking it takes a new stream, so
+	// it is checked only while a stream is waiting for an answer.
 	Blind Reach = iota
-	// Streams is a client with etcd's own balancer. A stream can be kept from a member
-	// only by putting it on a spare connection.
+	// Streams is a client with etcd's own balancer. Only watch streams can be steered, by putting
+	// them on a spare connection.
 	Streams
 	// AllCalls is a client whose balancer follows the [Route].
 	AllCalls
@@ -55,15 +62,15 @@ func (c Config) Tick() time.Duration {
 	return tick
 }
 
-// Plan is what [Health.Step] wants done.
+// Plan is the work that [Health.Step] asks its caller to do.
 type Plan struct {
 	Checks []Check
-	// Explore asks which connections the client has.
+	// Explore asks the caller to find out which connections the client has.
 	Explore bool
-	// Searching is set while a better connection is wanted, and Dial is an endpoint to try now.
+	// Searching is set while a better connection is wanted. Dial is an endpoint to try now, or "".
 	Searching bool
 	Dial      string
-	// Drop has the connections to close, and what was wrong with each, if anything.
+	// Drop lists the connections to close, each with its symptom or None.
 	Drop   map[ID]Symptom
 	Orders []Order
 	Route  Route
@@ -71,7 +78,7 @@ type Plan struct {
 
 // Route says where new calls and streams go.
 type Route struct {
-	// Shunned has the members that are to be kept clear of. Some other member is better.
+	// Shunned lists the members to avoid. For each of them, some other member is better.
 	Shunned map[ID]Symptom
 	// Home takes new streams. If it is "", they go wherever the balancer sends them.
 	Home ID
@@ -85,32 +92,34 @@ type Route struct {
 // Health is not safe for concurrent use.
 type Health struct {
 	Config
-	// now adds up what Step is told has passed, so a process that was suspended does not
-	// wake up to find every member overdue.
+	// now is the sum of the elapsed times given to Step. It is not the wall clock, so a process
+	// that was suspended does not wake up to find every member overdue.
 	now       time.Duration
 	endpoints []string
 	members   []*member                        // oldest first
 	streams   collection.List[Stream, *Stream] // in the order of their next visits
 	plan      Plan
 
-	// longestDown is the most time that any stream has been without a session that
-	// answers, and opening is set while one is slow to be placed by the balancer.
+	// longestDown is the longest time that any stream has been without a working session. opening
+	// is set while some stream has waited over a tick for the balancer to give it a connection.
 	longestDown time.Duration
 	opening     bool
 
 	nextRound, nextVisit time.Duration
-	// inquiry is when a member last gained a symptom. Only later checks vouch for another.
+	// inquiry is when a member last gained a symptom. Only a check that was sent since then can
+	// prove another member to be better.
 	inquiry time.Duration
-	// shunnings counts those that followed one another closely, up to lastShunning.
+	// shunnings counts the silent members that were shunned in quick succession. lastShunning is
+	// the time of the latest.
 	shunnings    int
 	lastShunning time.Duration
 
 	home   *member // nil if there is none
 	search search
-	// spreadAt is when to consider moving home to a newcomer, or 0.
+	// spreadAt is when to consider making a new or recovered member home, or 0 for never.
 	spreadAt time.Duration
-	// spreadTo is the newcomer that was last made home. Healthy streams follow no other
-	// change of home, as that would cost requests and even out nothing.
+	// spreadTo is the new or recovered member that was last made home. Healthy streams move only to
+	// this one. Following any other change of home would cost requests and even out no load.
 	spreadTo ID
 	audit    audit
 }
@@ -145,6 +154,7 @@ func (h *Health) Step(elapsed time.Duration, endpoints []string) Plan {
 	return plan
 }
 
+// route sums up the present verdicts.
 func (h *Health) route() Route {
 	var r Route
 	learners := 0

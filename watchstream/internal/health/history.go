@@ -12,18 +12,18 @@ var ErrClusterChanged = errors.New("watchstream: the cluster was rolled back or 
 // wrong. One is not enough, because some releases of etcd can serve a stale one.
 const Witnesses = 2
 
-// History is what a set of cursors refers to: a cluster, and the highest revision that
-// it has shown. The zero value has seen nothing.
+// History identifies the timeline that a stream's revisions belong to: a cluster id, and the
+// highest revision seen from that cluster. The zero value has seen nothing.
 type History struct {
 	ClusterID uint64
 	Revision  int64
 }
 
-// Observe takes in a header from a member, which may lag. It returns an error if the
-// header is from another cluster.
+// Observe records a response header. It returns an error if the header is from another cluster. A
+// low revision is no error, since the member may lag.
 func (h *History) Observe(clusterID uint64, revision int64) error {
 	switch {
-	case clusterID == 0: // made up by a proxy, revision and all
+	case clusterID == 0: // a proxy made this header up, so its revision means nothing
 	case h.ClusterID != 0 && h.ClusterID != clusterID:
 		return h.Contradiction(clusterID, revision)
 	default:
@@ -32,8 +32,8 @@ func (h *History) Observe(clusterID uint64, revision int64) error {
 	return nil
 }
 
-// Contradiction returns an error if a quorum read that began after h was seen cannot
-// have that header.
+// Contradiction returns an error if the header of a quorum read has another cluster id or a lower
+// revision than h. The read must have begun after h was recorded.
 func (h History) Contradiction(clusterID uint64, revision int64) error {
 	switch {
 	case clusterID != h.ClusterID:

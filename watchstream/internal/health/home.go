@@ -8,7 +8,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 )
 
-// search is the dialling of one endpoint after another, for a connection that works.
+// search is the state of dialling one endpoint after another to find a connection that works.
 type search struct {
 	// untried is the rest of the present sweep over the endpoints.
 	untried []string
@@ -17,7 +17,8 @@ type search struct {
 	backoff backoff.Backoff
 }
 
-// chooseHome keeps the home that there is for as long as it will do.
+// chooseHome keeps the present home while it is usable, and otherwise picks one of the best members
+// at random.
 func (h *Health) chooseHome() {
 	if m := h.home; m != nil && (m.standing == shunned || m.standing == gone) {
 		h.home = nil
@@ -47,7 +48,7 @@ func (h *Health) score(m *member) int {
 	if m.Endpoint == "" || m.local.answered == 0 || m.standing >= shunned || m.symptom == Silent || m.symptom == Learner {
 		return 0
 	}
-	// Until all members have had their chance to answer, the quickest would always win.
+	// Wait until every member has had time to answer, or every client would pick the quickest.
 	if h.Reach == AllCalls && h.starting() {
 		return 0
 	}
@@ -56,7 +57,7 @@ func (h *Health) score(m *member) int {
 		switch {
 		case other == m || other.symptom == None:
 		case h.Reach == Streams && !h.vouches(m, other) && h.holdsUp(other):
-			return 0 // a spare may lead to that very member
+			return 0 // m is a spare, and may lead to the same member as other
 		case !m.sameCluster(other):
 			return 1
 		}
@@ -82,8 +83,8 @@ func (h *Health) welcome(m *member) {
 	}
 }
 
-// spread draws a member, and moves home only if that is a newcomer. This evens out a
-// fleet with the fewest moves.
+// spread picks a healthy member at random, and makes it home only if it is new or has recovered.
+// Over many clients, that evens out the load with the fewest moves.
 func (h *Health) spread() {
 	well := slices.DeleteFunc(slices.Clone(h.members), func(m *member) bool { return m.standing != trusted || h.isSpare(m) })
 	if len(well) > 0 {
@@ -108,12 +109,14 @@ func (m *member) sameEndpoint(other *member) bool {
 	return other.Endpoint == m.Endpoint && other.standing != gone
 }
 
-// ownConnectionUnsafe reports whether a stream that etcd's balancer places may go nowhere.
+// ownConnectionUnsafe reports whether etcd's balancer may give a new stream a shunned member, or
+// has no connection to give it.
 func (h *Health) ownConnectionUnsafe() bool {
 	return h.find(h.isOwn) == nil || h.find(func(m *member) bool { return h.isOwn(m) && m.standing == shunned }) != nil
 }
 
-// holdsUp reports whether m has a symptom that stands in the way of a stream.
+// holdsUp reports whether m's symptom affects a stream: one that is on m, or one that is opening
+// and may land there.
 func (h *Health) holdsUp(m *member) bool {
 	streams := m.streams
 	if m.symptom == Leaderless {
@@ -122,7 +125,8 @@ func (h *Health) holdsUp(m *member) bool {
 	return m.symptom != None && (streams > 0 || (h.opening && m.Endpoint == ""))
 }
 
-// lookAfterConnections dials while a better connection is wanted, and drops those that are not.
+// lookAfterConnections closes the connections that are not needed, and dials while a better one is
+// wanted.
 func (h *Health) lookAfterConnections() {
 	wanted := h.find(h.wantsAnother)
 	h.plan.Searching = wanted != nil || h.unconnected()
@@ -143,14 +147,15 @@ func (h *Health) lookAfterConnections() {
 	}
 }
 
-// unconnected reports whether streams have long been waiting for gRPC, whose own retries
-// grow to two minutes apart.
+// unconnected reports whether streams have waited long for gRPC to connect. gRPC's own attempts
+// grow to two minutes apart, so we then dial too.
 func (h *Health) unconnected() bool {
 	return h.longestDown >= 3*h.Timeout && h.home == nil && h.find(h.isOwn) == nil
 }
 
-// wantsAnother reports whether a new connection may do better than m. It may if m is silent,
-// as a NAT may have forgotten it, and if m is all there is, as the endpoint may be a load balancer.
+// wantsAnother reports whether a new connection may do better than m. That is so if m is silent,
+// because a NAT may have forgotten the connection. It is also so if m is the only endpoint, because
+// that may be a load balancer.
 func (h *Health) wantsAnother(m *member) bool {
 	promising := m.symptom == Silent || (m.symptom != None && len(h.endpoints) == 1 && h.persists(m))
 	urgent := h.find(func(r *member) bool { return r.betterThan(m) && !h.isSpare(r) }) == nil
@@ -160,6 +165,7 @@ func (h *Health) wantsAnother(m *member) bool {
 	return (m.standing >= accused || (promising && urgent)) && h.holdsUp(m) && (h.home == nil || h.home == m)
 }
 
+// superfluous reports whether m's connection can be closed, given that no stream is on it.
 func (h *Health) superfluous(m *member, searching bool) bool {
 	switch {
 	case m.standing == gone:
@@ -196,8 +202,8 @@ func (h *Health) drop(m *member) {
 	}
 }
 
-// dial tries one endpoint for the sake of m, which may be nil. If some member is known to
-// be well, the first sweep is quick. All other dials back off.
+// dial plans a dial of one endpoint, to replace m, which may be nil. If another member has proved
+// better than m, the first pass over the endpoints is quick. All other dials back off.
 func (h *Health) dial(m *member) {
 	s := &h.search
 	if len(s.untried) == 0 {
@@ -213,7 +219,7 @@ func (h *Health) dial(m *member) {
 	}
 }
 
-// sweep returns the endpoints that are worth a dial, with that of m last.
+// sweep returns the endpoints that are worth dialling, in random order but with m's last.
 func (h *Health) sweep(m *member) []string {
 	var first, last []string
 	for _, i := range h.Rand.Perm(len(h.endpoints)) {

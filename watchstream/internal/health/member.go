@@ -14,7 +14,7 @@ type ID string
 // Conn describes a connection that is up.
 type Conn struct {
 	ID ID
-	// Endpoint is "" for a connection that streams cannot be sent to.
+	// Endpoint is "" if a stream cannot be directed to this connection.
 	Endpoint string
 	// Addr is the address at its far end, where known.
 	Addr string
@@ -50,13 +50,13 @@ func (s Symptom) String() string {
 	}[s]
 }
 
-// standing is what has been decided about a member.
+// standing is the verdict on a member. As the evidence grows, it goes from trusted to shunned.
 type standing uint8
 
 const (
 	trusted standing = iota // it has no symptom
-	suspect                 // it has one, and no other member has shown itself better
-	accused                 // another has, and it gets one more chance
+	suspect                 // it has a symptom, but no other member has proved better
+	accused                 // another member has proved better, and this one gets a last check
 	shunned
 	gone // its connection takes no new calls, and it is kept only while it has streams
 )
@@ -66,22 +66,23 @@ type member struct {
 	Conn
 	standing standing
 	symptom  Symptom
-	// since is when it got its standing, and ailing when it got its symptom.
+	// since is when its standing last changed. ailing is when its symptom began.
 	since, ailing time.Duration
 
 	// local and quorum are its two kinds of check. Each has at most one in flight.
 	local, quorum exchange
 	latest        Answer
-	// roundTrip is that of the latest local check, and fastest the least of them.
+	// roundTrip is how long the latest local check took. fastest is the shortest round trip seen.
 	roundTrip, fastest time.Duration
-	// delay is how much slower than that both of its last two local checks were.
+	// delay is how much longer than fastest the quicker of its last two local checks took.
 	delay time.Duration
 	// recovered is when it last lost a symptom, or 0.
 	recovered time.Duration
-	// owed is a revision that the latest answer should have reached, because another member
-	// had shown it a round earlier. due is the same for the next answer.
+	// owed is the revision that the latest answer should have reached, because another member had
+	// it a round earlier. due is the revision that the next answer should reach.
 	owed, due int64
-	// audited is set once a quorum read has compared it with what the streams have seen.
+	// audited is set once a quorum read through it has been compared with what the streams have
+	// seen.
 	audited bool
 	// misses counts the checks in a row that could not find its connection.
 	misses int
@@ -89,14 +90,15 @@ type member struct {
 	refusesToken bool
 	// proxy is set once a stream has found that it is not etcd itself.
 	proxy bool
-	// newcomer is set from its arrival or recovery until home has had a chance to move to it.
+	// newcomer is set when it arrives or recovers, until spread has considered making it home.
 	newcomer bool
 
-	// prospect holds until its symptom changes. reachable is set if it answered a ping meanwhile.
+	// prospect and reachable are reset when its symptom changes. reachable is set if it has
+	// answered a ping although it is silent.
 	prospect  prospect
 	reachable bool
 
-	// The rest is what its streams show.
+	// The rest sums up the streams on this member. census works it out anew at every step.
 	streams, requireLeader int
 	waiting                bool // one of them has waited for a whole timeout
 	head                   int64
@@ -104,7 +106,7 @@ type member struct {
 	lastEvent              time.Duration
 }
 
-// Connected adds a connection, and reports whether it was unknown.
+// Connected records that a connection is up, and reports whether it is a new one.
 func (h *Health) Connected(c Conn) (isNew bool) {
 	switch m := h.member(c.ID); {
 	case h.Timeout == 0:
@@ -120,7 +122,7 @@ func (h *Health) Connected(c Conn) (isNew bool) {
 	return false
 }
 
-// Lost says that a connection takes no new calls. Its streams may still work.
+// Lost records that a connection takes no new calls. Its streams may still work.
 func (h *Health) Lost(id ID) {
 	if m := h.member(id); m != nil && m.standing != gone {
 		m.symptom = None
@@ -138,7 +140,7 @@ func (h *Health) connections() (n int) {
 	return n
 }
 
-// LoggedIn says that the client has a new token.
+// LoggedIn records that the client has a new token.
 func (h *Health) LoggedIn() {
 	for _, m := range h.members {
 		m.refusesToken = false
@@ -147,7 +149,7 @@ func (h *Health) LoggedIn() {
 
 func (h *Health) stand(m *member, s standing) { m.standing, m.since = s, h.now }
 
-// census notes what the streams show of their members.
+// census sums up, for each member, the status of the streams that are on it.
 func (h *Health) census() {
 	h.longestDown, h.opening = 0, false
 	for _, m := range h.members {
@@ -188,18 +190,20 @@ func (m *member) hasRevision() bool { return !m.proxy && !m.refusesToken }
 
 func (m *member) revision() int64 { return max(m.latest.Revision, m.head) }
 
-// busy reports whether m answers more slowly than it can: its link is full, or it is short of
-// CPU. One that was busy from the start has never shown what it can do, hence the second test.
+// busy reports whether m answers more slowly than it can, because its link is full or it is short
+// of CPU. A member that has been busy from the start has no fast round trip to compare with, so any
+// round trip above a quarter of the timeout counts too.
 func (h *Health) busy(m *member) bool {
 	return m.roundTrip > m.fastest+m.fastest/4+5*time.Millisecond || m.roundTrip > h.Timeout/4
 }
 
-// limit is how long m may take over a check. It follows the round trip, and doubles when
-// one member after another is shunned, as that suggests a cause that moving does not mend.
+// limit is how long m may take to answer a check. It grows with the round trip. It doubles when one
+// member after another is shunned, because moving is then unlikely to help.
 func (h *Health) limit(m *member) time.Duration {
 	return doubled(h.Timeout, h.shunnings-2) + 3*max(m.roundTrip, m.fastest)
 }
 
+// diagnose returns m's symptom. The cases are in order of priority.
 func (h *Health) diagnose(m *member) Symptom {
 	switch {
 	case m.local.unanswered && h.now-max(m.local.waitingSince, m.lastEvent) >= h.limit(m):

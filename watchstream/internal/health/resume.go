@@ -1,11 +1,12 @@
 package health
 
-// A silent member may only be paused: etcd stops serving while it defragments, which is usually
-// just after a compaction. Its streams would then go on where they were, while a move would end
-// every watch whose cursor that compaction has passed. So before they move, the new home is
-// asked whether it still has their history. If not, they wait a while, as the stock client does.
+// A silent member may only be paused: etcd stops serving while it defragments, which it usually
+// does just after a compaction. If its streams wait, they go on where they were. If they move,
+// every watch whose cursor was compacted ends. So before they move, we ask the new home whether it
+// still has the history that they need. If it does not, they wait a while, as the stock client
+// does.
 
-// prospect is what a move would mean for the streams of a silent member.
+// prospect says whether the streams of a silent member could resume on home.
 type prospect uint8
 
 const (
@@ -30,7 +31,7 @@ func (h *Health) mayResume(s *Stream, m *member) bool {
 		return true
 	case compacted:
 		wait := 5 * h.Timeout
-		if m.reachable { // so it is only its store that is held up
+		if m.reachable { // it answers pings, so only its store is held up
 			wait *= 6
 		}
 		return h.now-m.since >= wait

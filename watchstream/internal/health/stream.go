@@ -8,27 +8,27 @@ import (
 )
 
 const (
-	// visitsPerPeriod bounds the requests on streams for the whole client. With more
-	// streams than this, each is visited less often.
+	// visitsPerPeriod is how many streams a client probes or refreshes in one period. With more
+	// streams than this, each has its turn less often.
 	visitsPerPeriod = 15
-	// feedsPerRefresh stretches the cursor refresh of a large stream, for which the
-	// server walks every watch under its store's lock.
+	// feedsPerRefresh is how many watchers on a stream add one more period between its refreshes.
+	// To answer a refresh, the server walks every watcher under its store's lock.
 	feedsPerRefresh = 100_000
 )
 
 // Status is what health needs to know of a stream.
 type Status struct {
-	// Session counts the gRPC streams under it, from 1. All else is about the present one.
+	// Session numbers the stream's gRPC streams, from 1. The other fields describe the present one.
 	Session uint64
-	// Member is "" until it is known where the gRPC stream goes. Dialect is Unknown until
-	// it is Open and has answered, which took Handshake.
+	// Member is "" until it is known which member the session is on. Dialect is Unknown until the
+	// session is Open and the server has answered. Handshake is how long that answer took.
 	Member    ID
 	Open      bool
 	Dialect   wire.Dialect
 	Handshake time.Duration
 	// Head is the highest revision that it has shown.
 	Head int64
-	// Oldest is a revision that all of its cursors have reached, or 0 if they are not kept fresh.
+	// Oldest is a revision that all of its cursors have reached, or 0 if they are not refreshed.
 	Oldest int64
 	// Answers counts the answers to its creates, and Events the responses with events.
 	Answers, Events uint64
@@ -49,14 +49,15 @@ type Stream struct {
 	member *member
 	// down is how long it has been without a session that answers.
 	down time.Duration
-	// waited is how long it has waited for the server, and retries how many sessions in a
-	// row were given up for that.
+	// waited is how long it has waited for the server. retries counts the sessions in a row that
+	// were given up because they waited too long.
 	waited  time.Duration
 	retries int
-	// owed is what its engine had seen before the present session.
+	// owed is the highest revision that its engine had seen before the present session.
 	owed     int64
 	reported Symptom
-	// These are the sessions that it was last told to leave, and to hand over.
+	// leaving and handingOver are the sessions that last got those orders, so that none gets one
+	// twice.
 	leaving, handingOver uint64
 	visited, refreshed   time.Duration
 	audited              History // as it was when the latest audit began
@@ -66,21 +67,24 @@ type Stream struct {
 type Action uint8
 
 const (
-	// Probe is to make the server answer something.
+	// Probe asks for a request that the server must answer, to show that the stream works.
 	Probe Action = iota
-	// Refresh is to bring idle cursors up to date, which probes too.
+	// Refresh asks for idle cursors to be brought up to date. It serves as a probe too.
 	Refresh
-	// Report is to say that it is stalled, or with the symptom None that it works again.
+	// Report says that the stream is stalled or, with the symptom None, that it works again.
 	Report
-	// Move is to give up the session, and open another by the [Route].
+	// Move asks the stream to end its session, and to open another where the [Route] says.
 	Move
-	// HandOver is to pass its watches to a new stream, each once that has caught up.
+	// HandOver asks the stream to pass its watches to a new one, each as soon as it has caught up
+	// there.
 	HandOver
-	// End is to end the watches whose cursors refer to the History, with Err.
+	// End asks the stream to end, with the order's Err, the watches that belong to the order's
+	// History.
 	End
 )
 
-// Order is for one stream. A [Move] holds only for the given Session.
+// Order tells one stream what to do. A [Move] applies only while the stream is in the given
+// Session.
 type Order struct {
 	Stream  *Stream
 	Action  Action
@@ -90,7 +94,7 @@ type Order struct {
 	Err     error
 }
 
-// Add starts to look after s.
+// Add starts to track s.
 func (h *Health) Add(s *Stream) {
 	s.visited, s.refreshed = h.now, h.now
 	h.streams.Push(s)
@@ -109,7 +113,8 @@ func (h *Health) lookAfterStreams(elapsed time.Duration) {
 		if s.leaving == s.Session {
 			continue
 		}
-		// If the connection is only being drained, the watches need not risk a resume.
+		// A connection that takes no new calls may still serve its streams. Hand their watches
+		// over, since that cannot hit a compaction and a resume can.
 		if m := s.member; m != nil && m.standing == gone && h.now-m.since >= h.Timeout/4 && h.replaced() && s.handingOver != s.Session {
 			s.handingOver = s.Session
 			h.order(s, HandOver, None)
@@ -147,8 +152,9 @@ func (h *Health) keepTime(s *Stream, elapsed time.Duration) {
 		}
 	case m != nil && m.symptom == Silent && h.Reach != Blind: // the member's verdict decides
 	case m != nil && h.busy(m), m == nil && h.Reach != Blind && h.find(h.isPrompt) == nil:
-		// gRPC shows nothing of a message before its last byte, so a huge response on a slow
-		// link looks like a stream that is stuck. But it slows the checks on that link too.
+		// gRPC delivers no part of a message before its last byte, so a huge response on a slow
+		// link looks like a stuck stream. Such a response slows the checks too, so while they are
+		// slow the wait counts for less.
 		s.waited += elapsed / 8
 	default:
 		s.waited += elapsed
@@ -161,7 +167,8 @@ func (h *Health) isPrompt(m *member) bool {
 	return m.standing == trusted && m.roundTrip > 0 && !h.busy(m)
 }
 
-// lagsUnseen reports whether s is behind its own past, where no check could tell why.
+// lagsUnseen reports whether s is on a member that has not reached a revision that s saw earlier,
+// in a client that has no checks to find out why.
 func (h *Health) lagsUnseen(s *Stream) bool {
 	return h.Reach == Blind && s.Dialect >= wire.OldEtcd && s.Head < s.owed
 }
@@ -170,7 +177,7 @@ func (h *Health) lagsUnseen(s *Stream) bool {
 func (h *Health) reasonToLeave(s *Stream) Symptom {
 	m, patience := s.member, doubled(4*h.Timeout, s.retries)
 	if !s.Open {
-		patience *= 4 // etcd goes on with a login that is given up, so it gets longer
+		patience *= 4 // it may be logging in, and etcd pays for a login even if we give up
 	}
 	switch {
 	case s.waited >= patience:
@@ -186,7 +193,8 @@ func (h *Health) reasonToLeave(s *Stream) Symptom {
 	case m == nil:
 		return Removed
 	case m.standing == gone:
-		// Where cursors go stale a resume is a risk, and only a spare of ours is worth it.
+		// Only current etcd lets us refresh cursors. Elsewhere a resume may hit a compaction, so
+		// the stream moves only if that lets us close a spare of ours.
 		if h.now-m.since >= 2*h.Timeout && h.replaced() && (s.Dialect == wire.Etcd || (h.Reach == Streams && m.Endpoint != "")) {
 			return Removed
 		}
@@ -201,7 +209,8 @@ func (h *Health) replaced() bool {
 	return h.find(func(m *member) bool { return m.standing == trusted && m.local.answered > 0 }) != nil
 }
 
-// minds reports whether s would rather be elsewhere than on m.
+// minds reports whether m's symptom is a reason for s to leave. A stream that requires a leader
+// stays on a member without one, because its callers expect the error.
 func (s *Stream) minds(m *member) bool {
 	return m.symptom != None && (m.symptom != Leaderless || !s.RequiresLeader)
 }
@@ -220,7 +229,7 @@ func (h *Health) stall(s *Stream) Symptom {
 	}
 }
 
-// visit gives streams their turns at a probe or a refresh, within the client's allowance.
+// visit probes or refreshes the streams whose turn has come, at most visitsPerPeriod in a period.
 func (h *Health) visit() {
 	period := h.Timeout * 5 / 2
 	if h.Refresh > 0 && (period == 0 || h.Refresh < period) {

@@ -2,7 +2,8 @@ package health
 
 import "time"
 
-// judge takes each member a step along the way from trusted to shunned, or back.
+// judge updates each member's symptom, and then moves its standing one step towards shunned, or
+// back.
 func (h *Health) judge() {
 	if h.now-h.lastShunning > 4*doubled(h.Timeout, h.shunnings-2) {
 		h.shunnings = 0
@@ -53,8 +54,8 @@ func (h *Health) shun(m *member) {
 	h.stand(m, shunned)
 }
 
-// betterThan reports whether m looks better than other, which has a symptom. Any answer
-// beats none, since a cluster without a leader still serves watches.
+// betterThan reports whether m looks better than other, which has a symptom. Any member that
+// answers is better than a silent one, since even without a leader it serves watches.
 func (m *member) betterThan(other *member) bool {
 	if m.standing == gone || m.symptom == Learner || m.symptom == Silent {
 		return false
@@ -67,8 +68,9 @@ func (m *member) sameCluster(other *member) bool {
 	return a == b || a == 0 || b == 0
 }
 
-// proof returns the kind of check that shows a member to be free of m's symptom. That it
-// has a leader and is up to date takes a quorum read, as it may just not know better yet.
+// proof returns the kind of check that can show another member to be free of m's symptom. For a lag
+// or a lost leader it takes a quorum read, because the other member may have the same trouble and
+// not know it yet.
 func (m *member) proof() Kind {
 	if m.symptom == Behind || m.symptom == Leaderless {
 		return Quorum
@@ -76,15 +78,17 @@ func (m *member) proof() Kind {
 	return Local
 }
 
-// vouches reports whether r has shown, since the inquiry began, that it is better than m.
-// An answer that took nearly as long as m has been silent shows no such thing.
+// vouches reports whether r has proved to be better than m, by answering a check that was sent
+// after the latest symptom appeared. The answer must be quick compared with how long m has had its
+// symptom. Otherwise both may just be slow.
 func (h *Health) vouches(r, m *member) bool {
 	x := r.exchange(m.proof())
 	patience := h.Timeout + h.now - m.ailing
 	return r.betterThan(m) && h.settled(r) && x.answeredSince(h.inquiry) && 4*x.took <= patience
 }
 
-// settled reports false for a member that has only just recovered, as the others may be about to.
+// settled reports false for a member that has only just recovered, since the others may be about to
+// recover too.
 func (h *Health) settled(m *member) bool { return m.recovered == 0 || h.now-m.recovered >= h.Timeout/2 }
 
 // grace is the least time from accusing a member to shunning it. The end of an election,
@@ -97,8 +101,8 @@ func (h *Health) persists(m *member) bool {
 	return h.now >= after && (m.symptom == Silent || m.local.answeredSince(after))
 }
 
-// confirmed reports whether m has kept its symptom through its last chance. If it is silent,
-// that is twice the time that a better member takes to answer.
+// confirmed reports whether the accused member m still has its symptom after its last check. A
+// silent member gets twice the round trip of a better member to answer that check.
 func (h *Health) confirmed(m *member) bool {
 	after := m.since + h.grace()
 	if m.symptom != Silent {

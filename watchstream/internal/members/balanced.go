@@ -14,8 +14,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 )
 
-// Connect is clientv3.New with a balancer that follows the client's health, which is looked
-// after until the client is closed. streamOptions gives the call options of a watch stream.
+// Connect is clientv3.New with a balancer that avoids unwell members. The members are checked until
+// the client is closed. streamOptions gives the call options of a watch stream.
 func Connect(cfg clientv3.Config, timing Timing, streamOptions func(*clientv3.Client) []grpc.CallOption) (*clientv3.Client, *Client, error) {
 	b := &balanced{known: make(map[health.ID]*connection)}
 	if timing.StallTimeout == 0 {
@@ -56,7 +56,8 @@ func Connect(cfg clientv3.Config, timing Timing, streamOptions func(*clientv3.Cl
 
 // balanced is the network of a client that has our balancer.
 type balanced struct {
-	// These are nil while clientv3.New runs, and pool until a call has been picked.
+	// conn and monitor are nil until clientv3.New has returned. pool is nil until the balancer has
+	// picked a connection for a call.
 	conn    atomic.Pointer[grpc.ClientConn]
 	monitor atomic.Pointer[monitor]
 	pool    atomic.Pointer[pool]
@@ -66,7 +67,8 @@ type balanced struct {
 	known map[health.ID]*connection
 }
 
-// meet is called with the balancer of every call. gRPC builds a new one after a long idle spell.
+// meet connects the balancer p to the monitor, unless it already is. It is called for every call,
+// because gRPC builds a new balancer after a long idle time.
 func (b *balanced) meet(p *pool) {
 	if b.pool.Load() != p && b.pool.Swap(p) != p {
 		p.attach(b.monitor.Load())
@@ -85,8 +87,8 @@ func (b *balanced) open(ctx context.Context, o opening) (Link, error) {
 	w := wish{member: o.home, exact: !o.login, placed: func(c health.Conn) { placed.Store(&c) }}
 	stream, err := pb.NewWatchClient(b.conn.Load()).Watch(context.WithValue(ctx, wishKey{}, w), o.options...)
 	if w.exact && errors.Is(err, errDropped) {
-		// Only that connection vouched for the token. The next may lead to a restored
-		// cluster, which neither accepts nor refuses a token from its future, but waits.
+		// The token was known to work only on the connection that has gone, so log in. The next one
+		// may lead to a restored cluster, where a request with a newer token would hang.
 		o.login = true
 		return b.open(ctx, o)
 	}
@@ -94,7 +96,7 @@ func (b *balanced) open(ctx context.Context, o opening) (Link, error) {
 		return Link{}, err
 	}
 	link := Link{Watch_WatchClient: stream}
-	if p := peerOf(ctx, stream); p != nil { // which also stops gRPC from placing it again
+	if p := peerOf(ctx, stream); p != nil { // asking for the peer also stops gRPC from retrying the stream elsewhere
 		link.Addr = connTo(p).Addr
 	}
 	if c := placed.Load(); c != nil {
@@ -113,7 +115,7 @@ func (b *balanced) ask(checks []check) {
 func (b *balanced) follow(plan health.Plan) {
 	p, m := b.pool.Load(), b.monitor.Load()
 	if p == nil {
-		if plan.Explore { // any call will bring the balancer
+		if plan.Explore { // any call makes the picker introduce its balancer
 			m.goroutines.Go(func() { explorer.send(m.ctx, b.conn.Load()) })
 		}
 		return

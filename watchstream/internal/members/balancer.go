@@ -28,9 +28,9 @@ func (poolBuilder) Build(cc balancer.ClientConn, _ balancer.BuildOptions) balanc
 	return &pool{cc: cc}
 }
 
-// pool is a gRPC balancer that keeps a connection to each endpoint, and for a while a second
-// where health doubts the first. By itself it is round-robin. It gets its monitor from the
-// first call that has one, so the connections that Client.Dial makes are left alone.
+// pool is a gRPC balancer. It keeps one connection to each endpoint, and for a while a second if
+// health doubts the first. It is plain round-robin until a call through our interceptors gives it a
+// monitor. That never happens to the connections that Client.Dial makes, so those are left alone.
 type pool struct {
 	cc      balancer.ClientConn
 	monitor atomic.Pointer[monitor]
@@ -41,16 +41,17 @@ type pool struct {
 	slots     []*slot
 }
 
-// slot is a SubConn, which gRPC connects again and again.
+// slot is one SubConn. gRPC reconnects it, so over time it has many connections.
 type slot struct {
 	balancer.SubConn
 	address resolver.Address
-	// up is nil unless it is connected. failure is set from a failed attempt until it is.
+	// up is nil unless the slot is connected. failure is the error of the last attempt to connect,
+	// until one succeeds.
 	up      *connection
 	failure error
 }
 
-// connection is one spell of a slot being connected.
+// connection is a slot's connection, from when it is ready until it breaks.
 type connection struct {
 	health.Conn
 	subConn balancer.SubConn
@@ -69,7 +70,7 @@ func (p *pool) UpdateClientConnState(state balancer.ClientConnState) error {
 		}
 	}
 	p.removeIf(func(s *slot) bool { return !p.lists(s.address.Addr) })
-	for _, i := range rand.Perm(len(p.addresses)) { // or the first would get every client's first stream
+	for _, i := range rand.Perm(len(p.addresses)) { // in random order, or every client's first stream would go to the first
 		if a := p.addresses[i]; len(p.at(a.Addr)) == 0 {
 			p.add(a)
 		}
@@ -111,7 +112,7 @@ func (p *pool) add(address resolver.Address) {
 	}
 }
 
-// removeIf lets the calls on a slot finish, and then closes it.
+// removeIf removes the slots that match. gRPC closes each once its calls have finished.
 func (p *pool) removeIf(match func(*slot) bool) (removed bool) {
 	for _, s := range slices.Clone(p.slots) {
 		if match(s) {
@@ -181,7 +182,7 @@ func (p *pool) publish() {
 
 var errNoEndpoints = errors.New("watchstream: the client has no endpoints")
 
-// attach tells m of every connection from now on.
+// attach tells m of the connections that are up, and of every later change.
 func (p *pool) attach(m *monitor) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -33,9 +33,10 @@ func ForClient(cli *clientv3.Client, opts []grpc.CallOption, timing Timing) *Cli
 	}
 }
 
-// borrowed is the network of a client that was built elsewhere. Its balancer sends each call
-// to the next member in turn, dead or not. A check finds its member by taking turns until
-// that comes up. A stream cannot, as each turn would be a login, so it moves to a spare.
+// borrowed is the network of a client that was built elsewhere. Its balancer sends each call to the
+// next member in turn, dead or not. So to reach a given member, a check starts calls until the
+// balancer picks that member, and sends only that call. A stream cannot do the same, because each
+// try would cost a login, so it moves to a spare connection.
 type borrowed struct {
 	client  *clientv3.Client
 	conn    *grpc.ClientConn
@@ -47,7 +48,7 @@ func (b *borrowed) endpoints() []string { return b.client.Endpoints() }
 
 func (b *borrowed) follow(plan health.Plan) {
 	if b.conn.GetState() == connectivity.Shutdown {
-		b.spares.closeAll() // which is how their streams learn of it
+		b.spares.closeAll() // the client is closed, and this ends the streams on spares too
 		return
 	}
 	b.spares.follow(plan)
@@ -106,8 +107,9 @@ func (b *borrowed) ask(checks []check) {
 	}
 }
 
-// goRound sends checks that are alike but for their member. It takes the balancer's turns
-// one right after another, so with a check for each member none is usually wasted.
+// goRound sends checks that differ only in their member. It starts one call right after another,
+// and the balancer picks each member in turn. So with a check for every member, usually no call is
+// wasted.
 func (b *borrowed) goRound(checks []check) {
 	like := slices.MaxFunc(checks, func(a, b check) int { return cmp.Compare(a.Limit, b.Limit) })
 	unsent := health.Answer{Outcome: health.Missed}
@@ -154,8 +156,9 @@ func (b *borrowed) ifNew(c health.Conn) func(health.Answer) {
 	return nil
 }
 
-// takeTurn starts a call like c, and returns once the balancer has placed it. If claim
-// returns nil for that connection, the call is not sent. Otherwise its answer goes there.
+// takeTurn starts a call like c, and returns once the balancer has picked its connection. It passes
+// that connection to claim, which returns the function that is to get the answer, or nil to stop
+// the call from being sent. offered is false if the call failed before it got a connection.
 func (b *borrowed) takeTurn(c check, claim func(health.Conn) func(health.Answer)) (offered bool) {
 	t := &turn{claim: claim, placed: make(chan struct{})}
 	b.monitor.goroutines.Go(func() {
@@ -171,8 +174,8 @@ func (b *borrowed) takeTurn(c check, claim func(health.Conn) func(health.Answer)
 
 var errNotThisMember = status.Error(codes.Canceled, "watchstream: the check is for another member, and was not sent")
 
-// turn poses as a call's credentials, because gRPC asks for those after it has chosen the
-// connection and before it sends anything.
+// turn lets us see a call's connection and stop the call. It poses as the call's credentials,
+// because gRPC asks for those after it has chosen the connection and before it sends anything.
 type turn struct {
 	claim  func(health.Conn) func(health.Answer)
 	once   sync.Once

@@ -20,7 +20,7 @@ import (
 // errAbandoned has the code of a broken connection, so etcd's client treats it as one.
 var errAbandoned = status.Error(codes.Unavailable, "watchstream: the call was abandoned, because its member is not well")
 
-// nature is what may be done to a call whose member is shunned.
+// nature decides what happens to a call in flight when its member is shunned.
 type nature uint8
 
 const (
@@ -30,8 +30,8 @@ const (
 	read
 	// A lasting stream is ended, and its owner opens another.
 	lasting
-	// A snapshot would have to begin again, so it is left alone. So are checks and the Watcher's
-	// streams, which health looks after.
+	// An exempt call is left alone: a snapshot, which would have to begin again, and the checks and
+	// the Watcher's streams, which health moves itself.
 	exempt
 )
 
@@ -54,11 +54,11 @@ func readOnly(txn *pb.TxnRequest) bool {
 	return !slices.ContainsFunc(txn.GetSuccess(), writes) && !slices.ContainsFunc(txn.GetFailure(), writes)
 }
 
-// wish is put on the context of our own calls.
+// wish says which member one of our own calls should go to. It travels on the call's context.
 type wish struct {
 	member health.ID
-	// exact has the call go to the member or nowhere. It is set for a check, and for a stream
-	// that needs no login because that member has accepted the token.
+	// exact makes the call fail if it cannot go to that member. It is set for a check, and for a
+	// stream that skips its login because that member has accepted the token.
 	exact bool
 	// placed, if set, is told where the stream went.
 	placed func(health.Conn)
@@ -75,12 +75,12 @@ type call struct {
 	wish    wish
 	nature  nature
 	abandon context.CancelCauseFunc
-	// size is the bytes that a write sends, and began when it did.
+	// size is the bytes of the values that a write sends. began is when the attempt started.
 	size  int
 	began time.Time
 }
 
-// place notes that c goes to conn, and returns what is to be called when it ends.
+// place records that c goes to conn, and returns the function to call when c ends.
 func (c *call) place(conn *connection) func(balancer.DoneInfo) {
 	if c.nature == exempt && c.wish.placed != nil {
 		c.wish.placed(conn.Conn)
@@ -119,15 +119,17 @@ func (s *callSet) all() []*call {
 // slowestLink is the rate, in bytes a second, at which large writes are given time to arrive.
 const slowestLink = 16 << 10
 
-// abandonFor ends the calls that are better off elsewhere. A member that still answers will
-// finish or fail its writes by itself, and one that is only being drained all its calls.
+// abandonFor ends the calls that should not wait for a member with this symptom. Writes are ended
+// only if the member is silent, since one that answers will finish or fail them itself. With no
+// symptom the connection is only being drained, and all its calls may finish.
 func (s *callSet) abandonFor(symptom health.Symptom) {
 	calls, sending := s.all(), 0
 	for _, c := range calls {
 		sending += c.size
 	}
 	for _, c := range calls {
-		// Checks queue behind what is being written, so on a slow link that can pass for silence.
+		// Checks queue behind the data being written, so on a slow link a large write can make a
+		// member look silent. Give the writes time to arrive.
 		lost := symptom == health.Silent && time.Since(c.began) > time.Duration(sending/slowestLink)*time.Second
 		if lost || (c.nature != write && symptom != health.None) {
 			c.abandon(errAbandoned)
@@ -154,7 +156,7 @@ func (b *balanced) begin(ctx context.Context, n nature, size int) (context.Conte
 	return context.WithValue(ctx, callKey{}, c), c
 }
 
-// explain replaces the error that abandoning a call has caused.
+// explain returns errAbandoned in place of the Canceled that abandoning a call causes.
 func explain(ctx context.Context, err error) error {
 	if status.Code(err) == codes.Canceled && errors.Is(context.Cause(ctx), errAbandoned) {
 		return errAbandoned

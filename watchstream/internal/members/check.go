@@ -20,15 +20,15 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// anyKey is read where no permitted key is known. A refusal shows as much as is needed
-// then, because etcd waits for the quorum before it looks at the user.
+// anyKey is read when we know no key that the user may read. A refusal is then as good as an
+// answer, because etcd waits for the quorum before it checks the permission.
 const anyKey = "watchstream-check"
 
-// check is a [health.Check] that is owed its answer.
+// check is a [health.Check] that has yet to be answered.
 type check struct {
 	health.Check
 	monitor *monitor
-	tenant  Tenant // nil unless it is to supply the key
+	tenant  Tenant // if not nil, it supplies the key to read
 }
 
 // explorer is a check that is sent only to see where it goes.
@@ -71,7 +71,7 @@ func request(ctx context.Context, conn *grpc.ClientConn, c health.Check, key str
 		}, opts...)
 		return resp.GetHeader(), err
 	default:
-		// etcd looks for a leader before any call, and this one looks at no token.
+		// etcd checks for a leader before it serves any call, and this call needs no token.
 		_, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{}, opts...)
 		return nil, err
 	}

@@ -1,5 +1,9 @@
-// Package members does the I/O for package health: it runs the checks, keeps the
-// connections, opens streams where health wants them, and is the balancer behind NewClient.
+// Package members does the I/O for package health, whose comment defines the words used here. It
+// sends the checks, keeps the connections, and opens streams on the members that health chooses.
+//
+// A monitor is the goroutine that does this for one client. It works through one of three networks:
+// balanced for a client from NewClient, which has our gRPC balancer; borrowed for a client that was
+// built elsewhere; and bare for a WatchClient.
 package members
 
 import (
@@ -20,7 +24,7 @@ type Timing struct {
 	StallTimeout, CursorRefresh time.Duration
 }
 
-// Client is a Watcher's way to its cluster. It is safe for concurrent use.
+// Client opens a Watcher's streams and has their members checked. It is safe for concurrent use.
 type Client struct {
 	key        monitorKey
 	reach      health.Reach
@@ -70,7 +74,7 @@ func (c *Client) lastUser(m *monitor) bool {
 	return m.users == 0
 }
 
-// Tenant is a stream, as the monitor sees it. Its methods are called with no lock held.
+// Tenant is what the monitor needs from a watch stream. Its methods are called with no lock held.
 type Tenant interface {
 	Status() health.Status
 	Obey(health.Order)
@@ -80,7 +84,7 @@ type Tenant interface {
 	Unreadable()
 }
 
-// Seat is a stream's place in its client's health.
+// Seat is one stream's registration with its client's monitor.
 type Seat struct {
 	client  *Client
 	monitor *monitor
@@ -88,28 +92,28 @@ type Seat struct {
 	record  health.Stream // guarded by monitor.mu
 }
 
-// Join has the client's health look after t, until [Seat.Leave].
+// Join registers t with the client's monitor, until [Seat.Leave].
 func (c *Client) Join(t Tenant) *Seat {
 	s := &Seat{client: c, monitor: c.acquire(), tenant: t}
 	s.monitor.seat(s)
 	return s
 }
 
-// Leave ends the monitor with its last stream, and then waits for its goroutines.
+// Leave undoes Join. If nothing else uses the monitor, it stops it and waits for its goroutines.
 func (s *Seat) Leave() {
 	s.monitor.unseat(s)
 	s.client.release(s.monitor)
 }
 
-// Alert has the stream's status looked at now, and not at the next tick. It never blocks.
+// Alert makes the monitor read the stream's status now, and not at the next tick. It never blocks.
 func (s *Seat) Alert() { s.monitor.ring() }
 
-// learnerAttempts is how often a learner is met before giving up, where no check can show
-// whether there is another member.
+// learnerAttempts is how many refusals by a learner, for each endpoint, make a stream give up. It
+// applies when there are no checks to show whether a voting member exists.
 const learnerAttempts = 8
 
-// OnlyLearners reports whether it is no use to try again, after a learner has refused the
-// stream that many times in a row.
+// OnlyLearners reports whether every endpoint seems to be a learner, so that retrying is useless.
+// refusals is how many times in a row a learner has refused the stream.
 func (s *Seat) OnlyLearners(refusals int) bool {
 	n := len(s.monitor.network.endpoints())
 	if n == 0 || s.client.key.StallTimeout == 0 {
@@ -121,7 +125,7 @@ func (s *Seat) OnlyLearners(refusals int) bool {
 // Link is an open gRPC stream.
 type Link struct {
 	pb.Watch_WatchClient
-	// Member is where it leads, and Addr the address there. Either is "" if it is not known.
+	// Member is the member that serves the stream, and Addr is its address. Each is "" if unknown.
 	Member health.ID
 	Addr   string
 }

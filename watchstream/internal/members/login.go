@@ -9,13 +9,15 @@ import (
 
 const loginMethod = "/etcdserverpb.Auth/Authenticate"
 
-// logins remembers the latest. etcd's client logs in for every stream, and each login costs
-// the server a bcrypt, so a fleet that left one member would swamp the next. A stream that
-// we open or move is given the token that the client already has, if that still works.
+// logins remembers the latest login, so that its token can be used again. etcd's client logs in for
+// every stream, and each login costs the server a bcrypt, so many clients that left one member
+// would swamp the next. A stream that we open or move gets the remembered token, if that still
+// works.
 type logins struct {
 	mu                    sync.Mutex
 	name, password, token string
-	// spared is set when we have ended a stream, for the login of the one that replaces it.
+	// spared is set when we have ended a stream, so that the one that replaces it may skip its
+	// login.
 	spared bool
 }
 

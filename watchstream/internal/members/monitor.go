@@ -72,13 +72,13 @@ func (m *monitor) locked(f func()) {
 	f()
 }
 
-// tell gives health news, and has it act on that at once.
+// tell calls news under the lock, and wakes the monitor to act on it.
 func (m *monitor) tell(news func(*health.Health)) {
 	m.locked(func() { news(m.health) })
 	m.ring()
 }
 
-// connected tells health of a connection, and reports whether that was news.
+// connected tells health of a connection, and reports whether it is a new one.
 func (m *monitor) connected(c health.Conn) (isNew bool) {
 	m.locked(func() { isNew = m.health.Connected(c) })
 	if isNew {
@@ -135,7 +135,7 @@ func (m *monitor) step(elapsed time.Duration) {
 		plan = m.health.Step(elapsed, endpoints)
 	})
 
-	m.route.Store(&plan.Route) // first, as streams that are told to move go by it
+	m.route.Store(&plan.Route) // before the orders, since a stream that is told to move reads the route
 	m.network.follow(plan)
 	checks := make([]check, len(plan.Checks))
 	for i, c := range plan.Checks {

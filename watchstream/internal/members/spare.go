@@ -20,7 +20,7 @@ import (
 
 var errDropped = status.Error(codes.Unavailable, "watchstream: the connection was given up")
 
-// spares is the connections that a [borrowed] network has beyond its client's own.
+// spares holds the connections that a [borrowed] network dials in addition to its client's own.
 type spares struct {
 	monitor *monitor
 	dialer  *clientcompat.Dialer
@@ -81,7 +81,7 @@ func (ss *spares) follow(plan health.Plan) {
 	}
 }
 
-// keep is the life of s.
+// keep dials s, tells health when it is up and when it breaks, and closes it when ctx ends.
 func (ss *spares) keep(ctx context.Context, s *spare) {
 	defer s.close()
 	defer ss.locked(func() { ss.all = slices.DeleteFunc(ss.all, func(other *spare) bool { return other == s }) })
@@ -125,7 +125,8 @@ func (s *spare) open(ctx context.Context, o opening) (Link, error) {
 	return link, nil
 }
 
-// explain keeps the end of a spare from passing for that of the client.
+// explain turns the Canceled of a spare that we closed into a retryable error. Otherwise it would
+// look as if the client had been closed.
 func (s *spare) explain(err error) error {
 	if s.dropped.Load() && wire.Code(err) == codes.Canceled {
 		return errDropped
