@@ -36,7 +36,7 @@ stress:
 soak:
 	FLEET=10000 go test -count 1 -v -run TestFleet ./watchstream/internal/sim
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestChaos' ./watchstream/internal/contract
-	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/informer
+	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/internal/informertest
 
 fuzz:
 	go test -run '^$$' -fuzz FuzzResponses -fuzztime $(FUZZ) ./watchstream/internal/engine

@@ -115,3 +115,19 @@ func (s *store) detach(sub *subscriber) {
 	defer s.mu.Unlock()
 	delete(s.subscribers, sub)
 }
+
+// backlogs returns the bytes that wait for all subscribers, and how many
+// subscribers are due a resync.
+func (s *store) backlogs() (bytes, resyncsDue int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for sub := range s.subscribers {
+		for _, q := range sub.backlog {
+			bytes += q.Update.size()
+		}
+		if sub.resync {
+			resyncsDue++
+		}
+	}
+	return bytes, resyncsDue
+}

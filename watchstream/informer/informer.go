@@ -1,6 +1,7 @@
 package informer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/informerhook"
 )
 
 // ErrStopped is the error of every call on an Informer that has stopped. If it
@@ -37,7 +40,12 @@ func New(ctx context.Context, cli *clientv3.Client, prefix string, opts ...Optio
 	if cli == nil || cli.KV == nil || cli.Watcher == nil {
 		return nil, errors.New("informer: the client is nil or has no KV or Watcher: make one with clientv3.New")
 	}
-	cfg := config{log: zap.NewNop(), backlog: defaultBacklog, stallTimeout: defaultStallTimeout}
+	hooks := informerhook.From(ctx)
+	cfg := config{
+		log:          zap.NewNop(),
+		backlog:      defaultBacklog,
+		stallTimeout: cmp.Or(hooks.StallTimeout, defaultStallTimeout),
+	}
 	// A Client that was put together by hand has neither context nor logger.
 	clientCtx := context.Background()
 	if cli.Ctx() != nil {
@@ -50,6 +58,7 @@ func New(ctx context.Context, cli *clientv3.Client, prefix string, opts ...Optio
 
 	inf := &Informer{config: cfg, remote: newRemote(cli, prefix, cfg.log), store: newStore(cfg.backlog)}
 	inf.barriers = newBarriers(inf.remote, inf.store)
+	hooks.Backlogs = inf.store.backlogs
 	// Without a leader a member fails requests at once, so that they move on to
 	// another, and ends the watch where it would have let it go silent.
 	inf.ctx, inf.cancel = context.WithCancelCause(clientv3.WithRequireLeader(ctx))

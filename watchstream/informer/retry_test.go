@@ -32,12 +32,12 @@ func (b *broken) Get(ctx context.Context, _ string, _ ...clientv3.OpOption) (*cl
 
 func (b *broken) Watch(context.Context, string, ...clientv3.OpOption) clientv3.WatchChan {
 	watch := make(chan clientv3.WatchResponse, 1)
-	watch <- compacted
+	watch <- clientv3.WatchResponse{Canceled: true, CompactRevision: 1}
 	return watch
 }
 
 func (b *broken) start(t *testing.T) *informer.Informer {
-	inf, err := informer.New(t.Context(), &clientv3.Client{KV: b, Watcher: b}, prefix)
+	inf, err := informer.New(t.Context(), &clientv3.Client{KV: b, Watcher: b}, "p/")
 	require.NoError(t, err)
 	t.Cleanup(inf.Stop)
 	return inf

@@ -1,4 +1,4 @@
-package informer_test
+package informertest
 
 import (
 	"context"
@@ -234,12 +234,11 @@ func (f *fixture) requireConsistentReads(inf *informer.Informer) {
 }
 
 // oldServer returns an informer that holds a=1 and may not use progress.
-func oldServer(t *testing.T, opts ...informer.Option) (*fixture, *tap, *informer.Informer) {
-	f := sharedFixture(t)
+func oldServer(f *fixture) (*tap, *informer.Informer) {
 	f.write(put("a", "1"))
 	tap := newTap(f.client(stock))
 	tap.old = true
-	return f, tap, f.start(tap.client(), opts...)
+	return tap, f.start(tap.client())
 }
 
 func TestWithoutProgressAReadWaitsForAnEventOnItsWay(t *testing.T) {
@@ -254,7 +253,8 @@ func TestWithoutProgressAReadWaitsForAnEventOnItsWay(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			f, tap, inf := oldServer(t)
+			f := sharedFixture(t)
+			tap, inf := oldServer(f)
 			tap.gate.Lock()
 			f.write(c.ops...)
 			f.write(elsewhere)
@@ -269,7 +269,8 @@ func TestWithoutProgressAReadWaitsForAnEventOnItsWay(t *testing.T) {
 
 func TestAKeyThatCameAndWentReachesSubscribersButTakesNoReaderBack(t *testing.T) {
 	t.Parallel()
-	f, tap, inf := oldServer(t)
+	f := sharedFixture(t)
+	tap, inf := oldServer(f)
 	sub := f.subscribe(inf)
 	sub.next()
 	tap.gate.Lock()
@@ -311,7 +312,9 @@ func TestProgressThatProvesDishonestIsGivenUp(t *testing.T) {
 
 func TestAReadOutlivesAWatchThatHasGoneSilent(t *testing.T) {
 	t.Parallel()
-	f, tap, inf := oldServer(t, informer.WithStallTimeout(time.Millisecond))
+	f := sharedFixture(t)
+	f.hooks.StallTimeout = time.Millisecond
+	tap, inf := oldServer(f)
 	tap.lose.Store(true)
 	f.write(put("a", "2"))
 	f.requireTrue(f.read(inf), "a=2")

@@ -1,4 +1,4 @@
-package informer_test
+package informertest
 
 import (
 	"context"
@@ -28,7 +28,7 @@ func TestAResyncNeverRevivesADeletedKey(t *testing.T) {
 	f.reach(inf, f.write(del("a")))
 	sub.expect("updated b=2")
 	f.until("a resync falls due while the delete is queued", func() bool {
-		_, due := inf.Backlogs()
+		_, due := f.hooks.Backlogs()
 		return due == 1
 	})
 	f.reach(inf, f.write(put("c", "1")))
@@ -53,7 +53,7 @@ func TestASlowSubscriberDelaysNobodyAndItsBacklogIsBounded(t *testing.T) {
 		f.write(put("busy", strings.Repeat(fmt.Sprint(i%10), valueSize)))
 		u, _ := prompt.next()
 		require.False(t, u.Diff)
-		bytes, _ := inf.Backlogs()
+		bytes, _ := f.hooks.Backlogs()
 		require.Less(t, bytes, limit+3*valueSize)
 	}
 	f.write(put("busy", "last"), del("gone"), del("reborn"))
@@ -106,7 +106,7 @@ func TestASubscriberMayReadLeaveOrCancelFromItsLoop(t *testing.T) {
 		f.requireTrue(f.read(inf), "a=1", "b=1", "c=1")
 		break
 	}
-	bytes, _ := inf.Backlogs()
+	bytes, _ := f.hooks.Backlogs()
 	require.Zero(t, bytes, "the subscriber that left still has a backlog")
 
 	ctx, cancel := context.WithCancel(f.ctx)

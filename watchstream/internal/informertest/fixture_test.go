@@ -1,4 +1,4 @@
-package informer_test
+package informertest
 
 import (
 	"context"
@@ -16,6 +16,7 @@ import (
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/informer"
+	"github.com/watchstream/etcdwatch/watchstream/internal/informerhook"
 )
 
 const (
@@ -61,12 +62,15 @@ type fixture struct {
 	cluster   *embedtest.Cluster
 	namespace string
 	kv        clientv3.KV
+	// hooks go to each informer that start starts. Backlogs is the latest one's.
+	hooks informerhook.Hooks
 }
 
 func newFixture(tb testing.TB, c *embedtest.Cluster) *fixture {
 	ctx, cancel := context.WithTimeout(tb.Context(), patience)
 	tb.Cleanup(cancel)
-	return &fixture{TB: tb, ctx: ctx, cluster: c, kv: c.Client().KV}
+	// A heartbeat would upset the tests that count reads.
+	return &fixture{TB: tb, ctx: ctx, cluster: c, kv: c.Client().KV, hooks: informerhook.Hooks{Heartbeat: time.Hour}}
 }
 
 var namespaces atomic.Int64
@@ -94,7 +98,7 @@ func (f *fixture) confine(cli *clientv3.Client) *clientv3.Client {
 // start returns a synced informer on prefix.
 func (f *fixture) start(cli *clientv3.Client, opts ...informer.Option) *informer.Informer {
 	f.Helper()
-	inf, err := informer.New(f.Context(), cli, prefix, opts...)
+	inf, err := informer.New(informerhook.With(f.Context(), &f.hooks), cli, prefix, opts...)
 	require.NoError(f, err)
 	f.Cleanup(inf.Stop)
 	require.NoError(f, inf.WaitSynced(f.ctx))
