@@ -13,6 +13,8 @@ const (
 	Deleted
 	// Resynced repeats a key that has not changed. See [WithResync].
 	Resynced
+	// Invalid is a key whose value does not decode. Only a [Typed] informer reports it.
+	Invalid
 )
 
 // String returns the type's name in lower case.
@@ -26,6 +28,8 @@ func (t ChangeType) String() string {
 		return "deleted"
 	case Resynced:
 		return "resynced"
+	case Invalid:
+		return "invalid"
 	}
 	return "ChangeType(" + strconv.Itoa(int(t)) + ")"
 }

@@ -37,6 +37,11 @@ type Informer struct {
 // It runs until Stop is called, ctx ends or cli is closed. It retries every
 // failure except a refusal of its first list for lack of permission.
 func New(ctx context.Context, cli *clientv3.Client, prefix string, opts ...Option) (*Informer, error) {
+	return start(ctx, cli, prefix, nil, opts)
+}
+
+// start is New with a decoder, which is nil for an untyped informer.
+func start(ctx context.Context, cli *clientv3.Client, prefix string, d decoder, opts []Option) (*Informer, error) {
 	if cli == nil || cli.KV == nil || cli.Watcher == nil {
 		return nil, errors.New("informer: the client is nil or has no KV or Watcher: make one with clientv3.New")
 	}
@@ -63,7 +68,7 @@ func New(ctx context.Context, cli *clientv3.Client, prefix string, opts ...Optio
 	// another, and ends the watch where it would have let it go silent.
 	inf.ctx, inf.cancel = context.WithCancelCause(clientv3.WithRequireLeader(ctx))
 
-	inf.running.Go(func() { inf.cancel(newOwner(inf).run(inf.ctx)) })
+	inf.running.Go(func() { inf.cancel(newOwner(inf, d).run(inf.ctx)) })
 	inf.running.Go(func() { inf.barriers.run(inf.ctx) })
 	inf.running.Go(func() { inf.chase(inf.ctx) })
 	inf.running.Go(func() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -29,7 +30,8 @@ const healthyWatch = 5 * time.Second
 // owner is the one goroutine that changes the copy.
 type owner struct {
 	*Informer
-	retry backoff.Backoff
+	retry   backoff.Backoff
+	decoder decoder // nil unless the informer is typed
 
 	// keys is never shared: snapshots are copies of it. Between revisions it
 	// equals applied.
@@ -39,8 +41,8 @@ type owner struct {
 	lastEvent int64
 }
 
-func newOwner(inf *Informer) *owner {
-	return &owner{Informer: inf, retry: backoff.Backoff{First: 50 * time.Millisecond, Limit: 5 * time.Second}}
+func newOwner(inf *Informer, d decoder) *owner {
+	return &owner{Informer: inf, decoder: d, retry: backoff.Backoff{First: 50 * time.Millisecond, Limit: 5 * time.Second}}
 }
 
 // run returns why it cannot go on.
@@ -78,8 +80,15 @@ func (o *owner) relist(ctx context.Context) error {
 }
 
 func (o *owner) commit(e *epoch, revision int64, changes []Change, isDiff bool) {
-	o.applied = &Snapshot{keys: o.keys.Copy(), revision: revision, epoch: e}
-	o.lastEvent = revision
+	next := &Snapshot{keys: o.keys.Copy(), revision: revision, epoch: e}
+	if o.decoder != nil {
+		fresh := slices.Values(changes)
+		if o.applied == nil {
+			fresh = next.asChanges(Added)
+		}
+		next.decoded = o.decoder.apply(fresh, o.log)
+	}
+	o.applied, o.lastEvent = next, revision
 	o.store.publish(Update{Changes: changes, Snapshot: o.applied, Diff: isDiff})
 }
 

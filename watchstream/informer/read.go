@@ -16,15 +16,20 @@ var ErrOutsidePrefix = errors.New("informer: the key is outside the prefix")
 
 // Get returns a key and whether it exists, as [Informer.Snapshot] would.
 func (inf *Informer) Get(ctx context.Context, key string, opts ...ReadOption) (KeyValue, bool, error) {
-	if !strings.HasPrefix(key, inf.remote.prefix) {
-		return KeyValue{}, false, fmt.Errorf("%w: %q does not begin with %q", ErrOutsidePrefix, key, inf.remote.prefix)
-	}
-	s, err := inf.Snapshot(ctx, opts...)
+	s, err := inf.snapshotFor(ctx, key, opts)
 	if err != nil {
 		return KeyValue{}, false, err
 	}
 	kv, ok := s.Get(key)
 	return kv, ok, nil
+}
+
+// snapshotFor returns a snapshot in which to look up key.
+func (inf *Informer) snapshotFor(ctx context.Context, key string, opts []ReadOption) (*Snapshot, error) {
+	if !strings.HasPrefix(key, inf.remote.prefix) {
+		return nil, fmt.Errorf("%w: %q does not begin with %q", ErrOutsidePrefix, key, inf.remote.prefix)
+	}
+	return inf.Snapshot(ctx, opts...)
 }
 
 // Snapshot returns the prefix with every write that finished before the call,

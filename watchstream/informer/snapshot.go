@@ -48,6 +48,7 @@ func newTree() *tree {
 // concurrent use, and shares with other snapshots whatever has not changed.
 type Snapshot struct {
 	keys     *tree
+	decoded  decoded // nil unless the informer is typed
 	revision int64
 	epoch    *epoch
 }
@@ -77,15 +78,24 @@ func (s *Snapshot) Prefix(prefix string) iter.Seq[KeyValue] {
 // Range returns the keys from start up to but excluding end, in order. An end
 // that is empty, or "\x00" as in etcd, means no upper bound.
 func (s *Snapshot) Range(start, end string) iter.Seq[KeyValue] {
-	unbounded := end == "" || end == "\x00"
 	return func(yield func(KeyValue) bool) {
 		s.keys.Ascend(&KeyValue{Key: start}, func(kv *KeyValue) bool {
-			return (unbounded || kv.Key < end) && yield(*kv)
+			return below(kv.Key, end) && yield(*kv)
 		})
+	}
+}
+
+// below reports whether a range with the given end goes on past key.
+func below(key, end string) bool { return key < end || end == "" || end == "\x00" }
+
+// asChanges returns a change of one type for every key.
+func (s *Snapshot) asChanges(t ChangeType) iter.Seq[Change] {
+	return func(yield func(Change) bool) {
+		s.keys.Scan(func(kv *KeyValue) bool { return yield(Change{Type: t, KV: *kv}) })
 	}
 }
 
 // at returns the same keys, known to hold at another revision.
 func (s *Snapshot) at(revision int64) *Snapshot {
-	return &Snapshot{keys: s.keys, revision: revision, epoch: s.epoch}
+	return &Snapshot{keys: s.keys, decoded: s.decoded, revision: revision, epoch: s.epoch}
 }

@@ -23,15 +23,21 @@ func (inf *Informer) Updates(ctx context.Context, opts ...SubscribeOption) iter.
 
 // Changes is Updates, one change at a time.
 func (inf *Informer) Changes(ctx context.Context, opts ...SubscribeOption) iter.Seq2[Change, error] {
-	return func(yield func(Change, error) bool) {
-		for u, err := range inf.Updates(ctx, opts...) {
+	return oneByOne(ctx, inf.Updates(ctx, opts...), func(u Update) []Change { return u.Changes })
+}
+
+// oneByOne yields the changes of each update, until an error or the end of ctx.
+func oneByOne[U, C any](ctx context.Context, updates iter.Seq2[U, error], changesOf func(U) []C) iter.Seq2[C, error] {
+	return func(yield func(C, error) bool) {
+		var none C
+		for u, err := range updates {
 			if err != nil {
-				yield(Change{}, err)
+				yield(none, err)
 				return
 			}
-			for _, c := range u.Changes {
+			for _, c := range changesOf(u) {
 				if err := ctx.Err(); err != nil {
-					yield(Change{}, err)
+					yield(none, err)
 					return
 				}
 				if !yield(c, nil) {
@@ -90,9 +96,6 @@ func (inf *Informer) subscribe(ctx context.Context, opts []SubscribeOption, yiel
 // resyncOf is given the subscriber's own last snapshot and no other store, so
 // it cannot contradict a change that has been or will be delivered.
 func resyncOf(seen *Snapshot) Update {
-	changes := make([]Change, 0, seen.Len())
-	for kv := range seen.All() {
-		changes = append(changes, Change{Type: Resynced, KV: kv})
-	}
+	changes := slices.AppendSeq(make([]Change, 0, seen.Len()), seen.asChanges(Resynced))
 	return Update{Changes: changes, Snapshot: seen}
 }
