@@ -32,6 +32,7 @@ type settings struct {
 	// sharedPrefixes is in order of length.
 	sharedPrefixes []string
 	share          bool
+	checkpoints    bool
 	onStateChange  func(report.Change)
 }
 
@@ -48,6 +49,9 @@ func newSettings(opts []Option) (settings, error) {
 		if err := opt(&s); err != nil {
 			return s, err
 		}
+	}
+	if s.checkpoints && s.timing.CursorRefresh == 0 {
+		return s, errors.New("watchstream: WithCheckpoints needs the refresh that WithCursorRefresh(0) turns off: leave one of them out")
 	}
 	return s, clientcompat.Supported()
 }
@@ -96,6 +100,23 @@ func WithCursorRefresh(d time.Duration) Option {
 	return func(s *settings) error {
 		s.timing.CursorRefresh = d
 		return checkInterval("WithCursorRefresh", d)
+	}
+}
+
+// WithCheckpoints gives every watch that has clientv3.WithProgressNotify a progress notice
+// every 5 s, where etcd by default sends one every 10 minutes. A consumer that saves the
+// revision of each can resume from there after a restart, even if its keys are quiet.
+//
+// The notices cost etcd nothing, as they come from the refresh that [WithCursorRefresh]
+// sets the pace of. Each follows all events up to its revision. A watch that has anything
+// unread gets none. They need etcd 3.4.38, 3.5.24, 3.6.6 or later, with no proxy between.
+//
+// If the cluster may have been restored from a snapshot since a revision was saved, check
+// it before resuming: docs/checkpoints.md shows how.
+func WithCheckpoints() Option {
+	return func(s *settings) error {
+		s.checkpoints = true
+		return nil
 	}
 }
 

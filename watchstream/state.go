@@ -23,11 +23,16 @@ const (
 	Resumed
 	// Failed is a stream that has ended for good, and with it its watches.
 	Failed
+	// Opening is a watch that the server has yet to accept. Only [Watcher.Watches] reports it.
+	Opening
+	// CatchingUp is a watch that is being sent events from the past, because it began at an
+	// old revision, was paused or was disconnected. Only [Watcher.Watches] reports it.
+	CatchingUp
 )
 
 // String returns the state's name in lower case.
 func (s State) String() string {
-	if s < Connected || s > Failed {
+	if s < Connected || s > CatchingUp {
 		return "State(" + strconv.Itoa(int(s)) + ")"
 	}
 	return report.State(s).String()

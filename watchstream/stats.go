@@ -1,5 +1,11 @@
 package watchstream
 
+import (
+	"time"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+)
+
 // Stats is a snapshot of a [Watcher]. The unsigned fields only ever grow.
 type Stats struct {
 	// Watches is the number of Watch calls that have neither ended nor been cancelled.
@@ -14,6 +20,14 @@ type Stats struct {
 	// StalledStreams is how many of them are not working and have nowhere better to go.
 	StalledStreams int
 
+	// Members is the number of members, or proxies, that the client's endpoints lead to. It is 0
+	// while they are not being checked: with [WithStallTimeout] at zero, or while a Watcher that
+	// is not from [NewClient] has no watch.
+	Members int
+	// UnwellMembers is how many of them are unreachable, silent, without a leader, behind the
+	// others, or learners.
+	UnwellMembers int
+
 	// QueueDepth is the number of creates and cancels that wait to be sent.
 	QueueDepth int
 	// QueuePeak is the highest that QueueDepth has been.
@@ -23,6 +37,9 @@ type Stats struct {
 	BacklogBytes int64
 	// BacklogPeakBytes is the highest that BacklogBytes has been.
 	BacklogPeakBytes int64
+	// OldestUnread is how long the oldest of those responses has waited, or 0 if there is none.
+	// [Watcher.Watches] shows whose it is.
+	OldestUnread time.Duration
 
 	// CancelsSent counts cancel requests sent to the server.
 	CancelsSent uint64
@@ -42,16 +59,25 @@ type Stats struct {
 func (w *Watcher) Stats() Stats {
 	streams, c := w.pool.Counters()
 	backlog, peak := w.hub.Backlog()
+	members, unwell := w.pool.Members.Survey(), 0
+	for _, m := range members {
+		if m.Symptom != health.None {
+			unwell++
+		}
+	}
 	return Stats{
 		Watches:          c.Watches,
 		PausedWatches:    c.Paused,
 		Feeds:            c.Feeds,
 		Streams:          c.Streams,
 		StalledStreams:   streams.Stalled,
+		Members:          len(members),
+		UnwellMembers:    unwell,
 		QueueDepth:       c.Depth,
 		QueuePeak:        c.Peak,
 		BacklogBytes:     backlog,
 		BacklogPeakBytes: peak,
+		OldestUnread:     w.hub.OldestUnread(),
 		CancelsSent:      c.CancelsSent,
 		CancelsCoalesced: c.CancelsCoalesced,
 		Reconnects:       streams.Reconnects,

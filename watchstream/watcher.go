@@ -88,7 +88,9 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 func newWatcher(s settings, reach *members.Client, cloneBytes bool) *Watcher {
 	reporter := report.New(s.logger, s.onStateChange)
 	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget, CloneBytes: cloneBytes})
-	engines := engine.Config{Share: s.share, Slice: delivery.Slice, Rest: hub.Rest, PrefixDenied: reporter.PrefixDenied}
+	engines := engine.Config{
+		Share: s.share, Checkpoints: s.checkpoints, Slice: delivery.Slice, Rest: hub.Rest, PrefixDenied: reporter.PrefixDenied,
+	}
 	for _, prefix := range s.sharedPrefixes {
 		engines.SharedPrefixes = append(engines.SharedPrefixes, wire.Spec{Key: prefix, End: clientv3.GetPrefixRangeEnd(prefix)})
 	}

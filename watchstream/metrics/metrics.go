@@ -32,6 +32,10 @@ var all = []metric{
 		func(s watchstream.Stats) int { return s.Streams }),
 	gauge("stalled_streams", "Streams that are not working and have no better endpoint.",
 		func(s watchstream.Stats) int { return s.StalledStreams }),
+	gauge("members", "Members or proxies that the client's endpoints lead to.",
+		func(s watchstream.Stats) int { return s.Members }),
+	gauge("unwell_members", "Members that are unreachable, silent, without a leader, behind the others, or learners.",
+		func(s watchstream.Stats) int { return s.UnwellMembers }),
 	gauge("queued_requests", "Creates and cancels that wait to be sent.",
 		func(s watchstream.Stats) int { return s.QueueDepth }),
 	gauge("queued_requests_peak", "The most creates and cancels that have waited at once.",
@@ -40,6 +44,8 @@ var all = []metric{
 		func(s watchstream.Stats) int64 { return s.BacklogBytes }),
 	gauge("backlog_peak_bytes", "The largest that the backlog has been.",
 		func(s watchstream.Stats) int64 { return s.BacklogPeakBytes }),
+	gauge("oldest_unread_seconds", "How long the oldest response that no consumer has taken has waited.",
+		func(s watchstream.Stats) float64 { return s.OldestUnread.Seconds() }),
 	counter("cancels_sent_total", "Cancel requests sent to the server.",
 		func(s watchstream.Stats) uint64 { return s.CancelsSent }),
 	counter("cancels_coalesced_total", "Cancellations that needed no request.",
@@ -52,7 +58,7 @@ var all = []metric{
 		func(s watchstream.Stats) uint64 { return s.Pauses }),
 }
 
-func gauge[N int | int64](name, help string, field func(watchstream.Stats) N) metric {
+func gauge[N int | int64 | float64](name, help string, field func(watchstream.Stats) N) metric {
 	return metric{describe(name, help), prometheus.GaugeValue, func(s watchstream.Stats) float64 { return float64(field(s)) }}
 }
 

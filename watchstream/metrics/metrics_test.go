@@ -32,7 +32,7 @@ func TestEveryFieldOfStatsHasOneMetricOfItsKind(t *testing.T) {
 		}
 		var kinds []prometheus.ValueType
 		for _, m := range all {
-			if m.value(stats) == 1 {
+			if m.value(stats) != 0 {
 				kinds = append(kinds, m.kind)
 			}
 		}

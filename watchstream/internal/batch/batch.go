@@ -23,19 +23,21 @@ type Batch struct {
 	// Header has the revision of the last event.
 	Header wire.Header
 	Events []*mvccpb.Event
+	// Holders is how many times backlogs hold it.
+	Holders atomic.Int64
+	// HeldSince is when a backlog first held it, on delivery's clock, or 0 if none has.
+	HeldSince atomic.Int64
 	// Borrowed is set if watches that are not identical have these events, so that each needs
 	// bytes of its own. NoPrevKV is set if previous values were not asked for.
 	Borrowed, NoPrevKV bool
-	// Holders is how many times backlogs hold it.
-	Holders atomic.Int64
-
-	size atomic.Int64 // 0 until it is needed
 
 	// Twins that fall behind together hold the same batches in the same order. Those are
 	// linked, so that a backlog needs only the ends of a run, and not an entry for each.
 	linking sync.Once
 	next    atomic.Pointer[Batch]
 	chain   atomic.Int64 // the bytes from the first of its chain up to it
+
+	size atomic.Int64 // 0 until it is needed
 }
 
 var (

@@ -1,6 +1,9 @@
 package collection
 
-import "maps"
+import (
+	"iter"
+	"maps"
+)
 
 const (
 	// A table is rebuilt once it has lost all but 1/shrinkAt of its peak. Waiting
@@ -43,6 +46,10 @@ func (t *Table[K, V]) Len() int { return len(t.m) }
 
 // Room returns how many entries the table holds memory for.
 func (t *Table[K, V]) Room() int { return t.peak }
+
+// All yields the values, in no particular order. The table may change during the loop. An entry
+// that stays throughout is yielded once. One that is added or deleted meanwhile may be yielded or not.
+func (t *Table[K, V]) All() iter.Seq[V] { return maps.Values(t.m) }
 
 // Values returns a copy of the values, in no particular order.
 func (t *Table[K, V]) Values() []V {

@@ -17,7 +17,7 @@ var responseSize = int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
 
 // charge counts the copy of bt.Events[from:to].
 func (b *backlog) charge(bt *batch.Batch, from, to int) copied {
-	c := copied{batch: bt, bytes: responseSize + batch.StructSize(bt.Events[from:to])}
+	c := copied{batch: bt, events: to - from, bytes: responseSize + batch.StructSize(bt.Events[from:to])}
 	if bt.Borrowed {
 		c.bytes += int64(wire.Size(bt.Events[from:to]...))
 	}
@@ -60,12 +60,17 @@ func (b *backlog) unlockAndList() {
 func (b *backlog) stillUnread() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	b.retireIfRead()
+	b.listed = b.state == unread
+	return b.listed
+}
+
+// retireIfRead takes the backlog from its mailbox if the consumer has had all of it.
+func (b *backlog) retireIfRead() {
 	if b.state == unread && len(b.mailbox.ch) == 0 {
 		b.settle(retired)
 		b.mailbox.backlog.CompareAndSwap(b, nil)
 	}
-	b.listed = b.state == unread
-	return b.listed
 }
 
 // settle gives back all that the backlog holds.
@@ -75,12 +80,14 @@ func (b *backlog) settle(state backlogState) {
 		b.advance(len(b.runs.Front().first.Events))
 	}
 	b.account.budget.backlogs.Add(-1)
+	b.owner.post().register.remove(b)
 	b.state = state
 }
 
 // advance drops the events before the index to from the oldest batch, and the batch with its last.
 func (b *backlog) advance(to int) {
 	r := b.runs.First()
+	b.events -= to - r.from
 	if r.from = to; to < len(r.first.Events) {
 		return
 	}
@@ -93,15 +100,15 @@ func (b *backlog) advance(to int) {
 	b.account.own(-runSize)
 }
 
-func (b *backlog) startPump(o owner) {
+func (b *backlog) startPump() {
 	if b.state == unread {
 		b.state, b.stop = pumping, make(chan struct{})
-		o.post().goroutines.Go(func() { b.pump(o) })
+		b.owner.post().goroutines.Go(b.pump)
 	}
 }
 
-func (b *backlog) pump(o owner) {
-	p := o.post()
+func (b *backlog) pump() {
+	o, p := b.owner, b.owner.post()
 	b.mu.Lock()
 	for b.runs.Len() > 0 && !b.stopped() {
 		bt, from := b.runs.Front().first, b.runs.Front().from

@@ -7,6 +7,7 @@ import (
 	"math"
 	"runtime"
 	"sync"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -41,6 +42,7 @@ type Hub struct {
 	lanes   lanes
 	closed  bool
 	scopes  collection.Table[<-chan struct{}, *scope]
+	walks   collection.Walks[watch, *watch] // over the watches of scopes
 	failure failure
 }
 
@@ -48,6 +50,7 @@ type Hub struct {
 func NewHub(config Config) *Hub {
 	h := &Hub{reporter: config.Reporter}
 	h.budget.limit, h.cloneBytes = config.Budget, config.CloneBytes
+	h.register.epoch = time.Now()
 	h.lighter.L, h.lanes.bulk = &h.mu, make([]lane, runtime.GOMAXPROCS(0))
 	return h
 }
@@ -100,6 +103,7 @@ func (h *Hub) Closed() bool {
 func (h *Hub) Close() {
 	h.cancelScopes(h.refuseWatches())
 	h.goroutines.Wait()
+	h.register.close()
 	h.budget.recount(math.MaxInt)
 }
 

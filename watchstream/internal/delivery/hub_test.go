@@ -13,6 +13,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
@@ -26,6 +27,7 @@ type fanOut struct {
 	*Hub
 	config   engine.Config
 	stream   *engine.Stream
+	logs     *observer.ObservedLogs
 	id       int64
 	revision int64 // 1 before the first write
 	channels []clientv3.WatchChan
@@ -39,9 +41,10 @@ func (f *fanOut) Stop(error)                           {}
 
 // newFanOut opens a watch for each context.
 func newFanOut(t *testing.T, budget int64, contexts []context.Context) *fanOut {
-	reporter := report.New(zap.NewNop(), nil)
+	core, logs := observer.New(zap.WarnLevel)
+	reporter := report.New(zap.New(core), nil)
 	t.Cleanup(reporter.Close)
-	f := &fanOut{Hub: NewHub(Config{Reporter: reporter, Budget: budget}), revision: 1, channels: make([]clientv3.WatchChan, len(contexts))}
+	f := &fanOut{Hub: NewHub(Config{Reporter: reporter, Budget: budget}), logs: logs, revision: 1, channels: make([]clientv3.WatchChan, len(contexts))}
 	t.Cleanup(f.Close)
 	f.lanes.bulk = make([]lane, 4) // whatever the number of cores
 	f.config = engine.Config{Share: true, Slice: Slice, Rest: f.Rest}

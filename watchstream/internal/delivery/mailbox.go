@@ -9,6 +9,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // owner is the watch that a mailbox belongs to.
@@ -19,11 +20,15 @@ type owner interface {
 	drained()
 	// finished is called by the pump after it has closed the channel.
 	finished()
+	// overdue is called, with no lock held, when the backlog has gone unread for long. So have
+	// that many others, whose owners are not told.
+	overdue(u Unread, others int)
 }
 
 // post is what the mailboxes of one Watcher share.
 type post struct {
-	budget budget
+	budget   budget
+	register register
 	// cloneBytes is set if keys and values are to be a watch's own and may not be.
 	cloneBytes bool
 	goroutines sync.WaitGroup
@@ -61,17 +66,24 @@ var runSize = 2 * int64(reflect.TypeFor[run]().Size())
 
 // copied is what a response that has been made for the watch weighs.
 type copied struct {
-	batch *batch.Batch // nil if there is no such response
-	bytes int64
+	batch  *batch.Batch // nil if there is no such response
+	bytes  int64
+	events int
 }
 
 type backlog struct {
+	collection.Links[backlog] // on the register, whose mutex guards them
+
+	owner   owner
 	mailbox *mailbox
 	stop    chan struct{} // made for the pump, and closed by close
+	// reported is set while the backlog is known to be overdue. Only patrols use it.
+	reported bool
 
 	mu        sync.Mutex
 	state     backlogState
 	runs      collection.FIFO[run]
+	events    int // in runs
 	inChannel copied
 	account   account
 	last      func() (clientv3.WatchResponse, bool) // set by end
@@ -84,8 +96,33 @@ func (m *mailbox) open() clientv3.WatchChan {
 	return m.ch
 }
 
-// putFirst puts a small response in the channel, which must be empty.
-func (m *mailbox) putFirst(r clientv3.WatchResponse) { m.ch <- r }
+// putCreated delivers the notice that the watch was created. It must come before any put.
+func (m *mailbox) putCreated(o owner, h wire.Header) {
+	r := clientv3.WatchResponse{Created: true}
+	setHeader(&r, h)
+	m.ch <- r
+	b := m.ensure(nil, o)
+	b.sent(b.charge(stamped(&batch.Batch{Header: h}, o.post()), 0, 0))
+	b.unlockAndList()
+}
+
+// stamped notes the time at which bt began to wait for a consumer, unless that is known.
+func stamped(bt *batch.Batch, p *post) *batch.Batch {
+	if bt.HeldSince.Load() == 0 {
+		bt.HeldSince.CompareAndSwap(0, int64(p.register.now()))
+	}
+	return bt
+}
+
+// empty reports whether the consumer has taken everything. It may be called beside any other method.
+func (m *mailbox) empty() bool {
+	b := m.lock()
+	if b == nil {
+		return true
+	}
+	defer b.mu.Unlock()
+	return len(m.ch) == 0 && b.runs.Len() == 0
+}
 
 // full reports whether the budget forbids another batch. If it does and refuse is set, the
 // owner is told when the backlog has drained. It may be called beside any other method.
@@ -112,23 +149,24 @@ func (m *mailbox) put(o owner, bt *batch.Batch, from int) {
 		if b == nil && len(m.ch) == 0 && to == len(bt.Events) {
 			return // a consumer was waiting, which is the usual case
 		}
-		b = m.ensure(b, p)
-		b.sent(b.charge(bt, from, to))
+		b = m.ensure(b, o)
+		b.sent(b.charge(stamped(bt, p), from, to))
 		if from = to; to == len(bt.Events) {
 			b.unlockAndList()
 			return
 		}
 	}
-	b = m.ensure(b, p)
+	b = m.ensure(b, o)
 	defer b.unlockAndList()
-	b.account.hold(bt)
+	b.account.hold(stamped(bt, p))
+	b.events += len(bt.Events) - from
 	if b.runs.Len() > 0 && from == 0 && bt.Follows(b.runs.Back().last) {
 		b.runs.Back().last = bt
 	} else {
 		b.account.own(runSize)
 		b.runs.Push(run{first: bt, last: bt, from: from})
 	}
-	b.startPump(o)
+	b.startPump()
 }
 
 // extent returns where the next response from bt ends. A copy for each of many twins can be
@@ -151,10 +189,10 @@ func copySize(bt *batch.Batch, n int) int64 {
 // end delivers the backlog, then the response from last if it gives one, and then
 // closes the channel. It is the pump that calls last, which may therefore block.
 func (m *mailbox) end(o owner, last func() (clientv3.WatchResponse, bool)) {
-	b := m.ensure(m.lock(), o.post())
+	b := m.ensure(m.lock(), o)
 	defer b.mu.Unlock()
 	b.last = last
-	b.startPump(o)
+	b.startPump()
 }
 
 // close discards the backlog and closes the channel.
@@ -188,11 +226,13 @@ func (m *mailbox) lock() *backlog {
 }
 
 // ensure takes the result of lock, and starts a backlog if that is nil.
-func (m *mailbox) ensure(b *backlog, p *post) *backlog {
+func (m *mailbox) ensure(b *backlog, o owner) *backlog {
 	if b == nil {
-		b = &backlog{mailbox: m, account: account{budget: &p.budget}}
+		p := o.post()
+		b = &backlog{owner: o, mailbox: m, account: account{budget: &p.budget}}
 		b.mu.Lock()
 		p.budget.backlogs.Add(1)
+		p.register.add(b)
 		m.backlog.Store(b)
 	}
 	return b

@@ -22,9 +22,10 @@ type testOwner struct {
 	got      []int64
 }
 
-func (o *testOwner) post() *post { return o.shared }
-func (o *testOwner) drained()    { o.room <- struct{}{} }
-func (o *testOwner) finished()   { o.finishes.Add(1) }
+func (o *testOwner) post() *post         { return o.shared }
+func (o *testOwner) drained()            { o.room <- struct{}{} }
+func (o *testOwner) overdue(Unread, int) {}
+func (o *testOwner) finished()           { o.finishes.Add(1) }
 
 // batchOf returns a batch with one event for each of n revisions after the given one.
 func batchOf(after, n int64) *batch.Batch {

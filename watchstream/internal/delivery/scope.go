@@ -39,7 +39,7 @@ func (h *Hub) enter(done <-chan struct{}, wt *watch) (isNew bool) {
 // to disarm it with, which takes the context's lock and so is not called here.
 func (h *Hub) leave(wt *watch) (disarm func() bool) {
 	sc := wt.scope
-	sc.watches.Remove(wt)
+	h.walks.Remove(&sc.watches, wt)
 	if !sc.watches.Empty() {
 		return nil
 	}

@@ -23,6 +23,8 @@ type watch struct {
 	scope                   *scope
 	// call is nil once the Watch call has been let go.
 	call *call
+	// endedSpec is what it watched, once the engine has ended it and no longer knows.
+	endedSpec *wire.Spec
 
 	// lane has its errands, if it has any, and lastErrand is the number of the last there.
 	lane       *lane
@@ -40,7 +42,7 @@ func Ended(err error) clientv3.WatchChan {
 	var m mailbox
 	ch := m.open()
 	if err != nil {
-		m.putFirst(clientcompat.Failure(err))
+		m.ch <- clientcompat.Failure(err)
 	}
 	m.close()
 	return ch
@@ -65,9 +67,7 @@ func (wt *watch) close() {
 // Open implements [engine.Sink].
 func (wt *watch) Open(h wire.Header) {
 	if wt.call.createdNotify {
-		r := clientv3.WatchResponse{Created: true}
-		setHeader(&r, h)
-		wt.mailbox.putFirst(r)
+		wt.mailbox.putCreated(wt, h)
 	}
 	wt.release()
 }
@@ -96,8 +96,16 @@ func (wt *watch) Progress(header wire.Header, _ uint64) bool {
 	return true
 }
 
+// Checkpoint implements [engine.CheckpointSink]. A watch with anything unread gets none, so they cannot pile up.
+func (wt *watch) Checkpoint(header wire.Header) {
+	if !wt.busy() && wt.mailbox.empty() {
+		wt.scope.hub.send(errand{watch: wt, batch: &batch.Batch{Header: header}})
+	}
+}
+
 // End implements [engine.Sink].
 func (wt *watch) End(e engine.Ending) {
+	wt.endedSpec = e.Spec
 	final := wt.scope.hub.failure.response(e)
 	last := lastResponse(func() (clientv3.WatchResponse, bool) {
 		return final(), !wt.scope.expired() // a cancelled watch closes without an error
@@ -117,6 +125,15 @@ func (wt *watch) drained() {
 	defer h.Unlock()
 	if key := wt.subscriber.Key(); wt.engine.Resume(&wt.subscriber) {
 		h.reporter.Report(report.Change{State: report.Resumed, Key: key})
+	}
+}
+
+func (wt *watch) overdue(u Unread, others int) {
+	h := wt.scope.hub
+	h.Lock()
+	defer h.Unlock()
+	if wt.Linked() { // or else it has just been cancelled
+		h.reporter.Unread(wt.status().Spec.Key, u.Age, u.Events, others)
 	}
 }
 

@@ -55,5 +55,19 @@ func (p *Pool) Counters() (Counters, engine.Counters) {
 	return p.counters, p.Engines.Counters
 }
 
+// Streams describes every stream. It lets go of the mutex after each slice of engines.
+func (p *Pool) Streams() (all []engine.Summary) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	n := 0
+	for _, g := range p.groups {
+		all = g.engine.AppendSummaries(all)
+		if n++; n%p.Engines.Slice == 0 {
+			p.Engines.Rest()
+		}
+	}
+	return all
+}
+
 // Wait waits for the pool's goroutines, which end with the last watch.
 func (p *Pool) Wait() { p.goroutines.Wait() }

@@ -74,6 +74,7 @@ func (s *stream) Wake() {
 // Established implements [engine.Driver].
 func (s *stream) Established() {
 	s.session.handshake, s.addr = time.Since(s.session.opened), s.session.addr
+	s.core.Link.Addr = s.addr
 	s.become(report.Connected, nil)
 	if st := s.status(); st.Head < st.History.Revision {
 		s.seat.Alert() // a rollback can be proved only until new writes have made up for it
@@ -114,7 +115,7 @@ func (s *stream) become(state report.State, cause error) {
 	if s.state == 0 && state == report.Connected {
 		tell = s.pool.Reporter.Routine
 	}
-	s.state = state
+	s.state, s.core.Link.Stalled = state, state == report.Stalled
 	tell(report.Change{State: state, Endpoint: s.addr, Err: cause})
 }
 
@@ -166,5 +167,6 @@ func (s *stream) reconnect(cause error, moving bool) {
 		s.become(report.Reconnecting, cause)
 	}
 	s.session = session{number: s.session.number}
+	s.core.Link.Addr = ""
 	s.core.Disconnect()
 }

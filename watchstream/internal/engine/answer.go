@@ -128,6 +128,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	e := s.engine
 	s.conn.byID.Set(f.id, f)
 	s.conn.live.Push(f)
+	s.conn.feeds++
 	e.config.Counters.Feeds++
 	f.state, f.createdAt = live, h.Revision
 	cursor := f.from

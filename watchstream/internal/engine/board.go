@@ -20,7 +20,7 @@ func (conn *connection) hostVisits() uint32 { return 2 << min(conn.evictions, 8)
 // hostFor returns a feed that f could ride on and that accept agrees to, or nil. It is creating or live.
 func (s *Stream) hostFor(f *feed, accept func(*node) bool) (host *feed) {
 	s.conn.hosts.root.holding(f.spec.Start(), func(n *node) bool {
-		if n.feed.spec != f.spec && n.feed.spec.Covers(&f.spec) && accept(n) {
+		if n.feed.spec != f.spec && s.engine.covers(&n.feed.spec, f.spec) && accept(n) {
 			host = n.feed
 		}
 		return host == nil
@@ -32,7 +32,7 @@ func (s *Stream) hostFor(f *feed, accept func(*node) bool) (host *feed) {
 func (s *Stream) sharedPrefixFor(f *feed) (wire.Spec, bool) {
 	for _, prefix := range s.engine.config.SharedPrefixes {
 		denied := slices.Contains(s.conn.denied, prefix.Key)
-		if prefix.PrevKV = f.spec.PrevKV; !denied && prefix.Covers(&f.spec) {
+		if prefix.PrevKV = f.spec.PrevKV; !denied && s.engine.covers(&prefix, f.spec) {
 			return prefix, prefix != f.spec
 		}
 	}

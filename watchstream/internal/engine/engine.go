@@ -29,6 +29,8 @@ type Config struct {
 	// HasPassword says that every new stream logs in afresh, so that a refused
 	// token is always worth another stream.
 	HasPassword bool
+	// Checkpoints has each [Stream.Refresh] end with a notice to the subscribers that asked for periodic progress.
+	Checkpoints bool
 
 	// MaxEventSize is the size above which an event ends its watch, or 0 for no limit.
 	MaxEventSize int
@@ -124,6 +126,7 @@ func (e *Engine) count(watches int) {
 }
 
 func (e *Engine) end(sub *Subscriber, ending Ending) {
+	ending.Spec = &sub.feed.spec
 	e.move(sub, nil)
 	if !sub.heir {
 		e.count(-1)

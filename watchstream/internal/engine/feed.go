@@ -196,6 +196,7 @@ func (s *Stream) unlist(f *feed) {
 	s.demote(f)
 	s.conn.live.Remove(f)
 	delete(s.conn.fragments, f.id)
+	s.conn.feeds--
 	s.engine.config.Counters.Feeds--
 	f.state = gone
 	s.disinherit(f)

@@ -152,6 +152,9 @@ func (s *Stream) Refresh() {
 		if s.conn.heirs.Len() > 0 { // a hand-over may be waiting for another try
 			p.need = due
 		}
+		if s.engine.config.Checkpoints {
+			s.conn.refreshes++
+		}
 	}
 	s.Probe()
 }

@@ -21,7 +21,9 @@ func (s *Stream) Receive(r *pb.WatchResponse) {
 		s.conn.events++
 	}
 	if h := wire.HeaderOf(r); s.observe(h) {
-		s.dispatch(r, h)
+		if s.dispatch(r, h); s.conn.checkpointDue() {
+			s.checkpoint(h)
+		}
 	}
 	s.engine.flush()
 }

@@ -94,6 +94,9 @@ const (
 // up to date beside one that is behind, but a rider is only as far on as its host, and shares
 // its risk of compaction. For many riders, the host is still the quicker way to catch up.
 func (s *Stream) shed(f *feed) {
+	if f.hasRiders() && s.withholdsCheckpoints() {
+		s.engine.unload(f)
+	}
 	if !f.hasRiders() || s.keeps(f) {
 		return
 	}

@@ -25,6 +25,9 @@ type Driver interface {
 // Stream is a set of feeds that share a gRPC stream, and move together to the next
 // one when it breaks.
 type Stream struct {
+	// Link is the driver's to set.
+	Link Link
+
 	engine  *Engine
 	driver  Driver
 	attempt int
@@ -70,6 +73,7 @@ type connection struct {
 	creating int                     // how many of them have a feed
 
 	live      feedList
+	feeds     int                             // the length of live
 	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
 	primaries collection.Table[uint64, *feed] // by the hash of their spec
 	hosts     index                           // those of the primaries that have a range
@@ -81,6 +85,8 @@ type connection struct {
 	wanted    []wire.Spec
 	fragments map[int64][]*mvccpb.Event // the unfinished response of a live feed
 	progress  progress
+	// refreshes counts the calls of Refresh since the last checkpoint, if checkpoints are on.
+	refreshes int
 
 	// heirs has those of the live feeds, and bequests is how many more feeds are to get one.
 	heirs    collection.Table[*feed, *heir]

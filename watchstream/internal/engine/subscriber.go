@@ -80,4 +80,6 @@ type Ending struct {
 	Reason string
 	// RefusedAt is the server's revision when it refused or cancelled the watch, or 0.
 	RefusedAt int64
+	// Spec is what the subscriber watched.
+	Spec *wire.Spec
 }

@@ -21,10 +21,12 @@ const (
 	Paused
 	Resumed
 	Failed
+	Opening
+	CatchingUp
 )
 
 func (s State) String() string {
-	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed", "failed"}[s-Connected]
+	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed", "failed", "opening", "catching up"}[s-Connected]
 }
 
 // Change has the fields of watchstream.StateChange.
@@ -76,6 +78,15 @@ func (r *Reporter) PrefixDenied(prefix string) {
 			r.logger.Warn("the user may not read all of a shared prefix, so each watch under it gets its own on the server", zap.String("prefix", prefix))
 		})
 	}
+}
+
+// Unread logs that the watch of key has had a response waiting for that long, and that so have
+// a number of other watches that get no line of their own.
+func (r *Reporter) Unread(key string, age time.Duration, events, others int) {
+	r.log.Post(func() {
+		r.logger.Warn("watch is not being read", zap.String("key", key), zap.Duration("oldest-unread", age.Round(time.Second)),
+			zap.Int("unread-events", events), zap.Int("other-watches", others))
+	})
 }
 
 // Close waits a little for what has been reported, and drops the rest.

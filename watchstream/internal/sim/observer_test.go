@@ -122,6 +122,17 @@ func (o *observer) Progress(h wire.Header, _ uint64) bool {
 	return true
 }
 
+func (o *observer) Checkpoint(h wire.Header) {
+	o.checkActive()
+	o.check(o.spec.ProgressNotify && o.sim.config.Checkpoints, "got a checkpoint that it did not ask for")
+	o.check(h.Revision >= max(o.told, o.lastEvent), "a checkpoint went back to %d", h.Revision)
+	o.check(h.Revision <= o.sim.store.rev, "got a checkpoint at %d, in the future", h.Revision)
+	missed := o.sim.store.between(o.spec, o.has, h.Revision)
+	o.check(len(missed) == 0, "a checkpoint at %d passed over %v", h.Revision, missed)
+	o.told = h.Revision
+	o.sim.reached["checkpoint"]++
+}
+
 func (o *observer) End(e engine.Ending) {
 	o.check(!o.over, "ended twice")
 	o.over = true
@@ -159,6 +170,9 @@ func (o *observer) checkComplete(refreshed bool) {
 	o.checkActive()
 	missed := o.sim.store.between(o.spec, o.has, math.MaxInt64)
 	o.check(len(missed) == 0, "never got %v", missed)
+	if st := o.sim.store; refreshed && o.spec.ProgressNotify && o.sim.config.Checkpoints && o.sim.honest() && o.has <= st.rev {
+		o.check(o.told == st.rev, "its last checkpoint is %d, and the store is at %d", o.told, st.rev)
+	}
 	mayWait := !refreshed && (o.revision-1 > o.askedAt || len(o.sim.dialects) > 1)
 	o.check(!o.owed || mayWait || !o.sim.honest() || o.has > o.sim.store.rev, "never got the progress that it asked for")
 }

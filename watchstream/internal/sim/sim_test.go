@@ -53,7 +53,7 @@ func TestSimulation(t *testing.T) {
 	for _, what := range []string{
 		"event", "progress", "compacted", "pause", "barrier", "replaced", "renewal", "storm",
 		"move", "left", "stale read", "rolled back", "oversized", "proxy skip", "crowd",
-		"rest", "sweep", "catch-up stream", "hand-over", "ride", "denied", "postponed",
+		"rest", "sweep", "catch-up stream", "hand-over", "ride", "denied", "postponed", "checkpoint",
 	} {
 		if count > 1 && reached[what] == 0 {
 			t.Errorf("no schedule reached %q", what)
@@ -102,7 +102,7 @@ func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
 	s.createdWithoutRevision = s.dialects[0] == wire.Foreign && !s.proxy && s.chance(50)
 	s.controlBias, s.pauseRate = pick(s, []int{10, 50, 90}), pick(s, []int{0, 5, 30})
 	s.store = &store{id: 1, rev: 1, applied: slices.Repeat([]int64{1}, len(s.dialects))}
-	s.config = engine.Config{Share: s.chance(85), HasPassword: true, Rest: s.interrupt}
+	s.config = engine.Config{Share: s.chance(85), HasPassword: true, Checkpoints: seed%2 == 0, Rest: s.interrupt}
 	s.config.Slice = pick(s, []int{1, 3, 256})
 	s.config.SharedPrefixes = pick(s, [][]wire.Spec{nil, nil, {{Key: "a", End: "r"}}, {{Key: "a", End: "zz"}, {Key: "a", End: "c"}}})
 	s.config.PrefixDenied = func(string) { s.reached["denied"]++ }

@@ -1,0 +1,12 @@
+// Package bridge lets other packages of this module see what a Watcher does not export.
+package bridge
+
+import (
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
+)
+
+// PoolOf returns the streams of w, which must be a *watchstream.Watcher, and through them its
+// members. Package watchstream sets it.
+var PoolOf func(w clientv3.Watcher) *driver.Pool

@@ -1,0 +1,62 @@
+package watchstream
+
+import (
+	"iter"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
+	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+)
+
+// WatchInfo describes one watch at one moment.
+type WatchInfo struct {
+	// Key and RangeEnd are the range as etcd has it, with any namespace. RangeEnd is
+	// "" for a single key, and "\x00" for all keys from Key on.
+	Key, RangeEnd string
+	// State is Opening, CatchingUp, Connected, Reconnecting, Stalled, Paused or Failed.
+	State State
+	// Member is the address of the member that serves the watch, or "" if there is none
+	// or it is not known.
+	Member string
+	// Revision is how far the watch has got: every event up to it has been read or is in the
+	// backlog. It is 0 while that is not known.
+	Revision int64
+
+	// BacklogEvents and BacklogBytes measure the responses that the consumer has yet to
+	// take, including the one in the channel. Bytes that watches share count for each of them.
+	BacklogEvents int
+	BacklogBytes  int64
+	// OldestUnread is how long the oldest of those responses has waited, or 0 if there is none.
+	OldestUnread time.Duration
+}
+
+var stageStates = [...]State{
+	engine.Opening: Opening, engine.Live: Connected, engine.CatchingUp: CatchingUp, engine.Paused: Paused,
+	engine.Resuming: Reconnecting, engine.Stalled: Stalled, engine.Ended: Failed,
+}
+
+// Watches yields every watch whose channel is still open, in no particular order. Use
+// [slices.Collect] for a slice, and package inspect for a web page.
+//
+// It describes a few hundred watches at a time, so it holds up no delivery and needs little
+// memory however many there are. The loop's body may block or call the Watcher. A watch that
+// is open throughout the loop is yielded once. One that opens or ends meanwhile may be left out.
+func (w *Watcher) Watches() iter.Seq[WatchInfo] {
+	return func(yield func(WatchInfo) bool) {
+		for st := range w.hub.Watches() {
+			if !yield(WatchInfo{
+				Key: st.Spec.Key, RangeEnd: st.Spec.End, State: stageStates[st.Stage], Member: st.Addr, Revision: st.Revision,
+				BacklogEvents: st.Events, BacklogBytes: st.Bytes, OldestUnread: st.Age,
+			}) {
+				return
+			}
+		}
+	}
+}
+
+func init() {
+	bridge.PoolOf = func(w clientv3.Watcher) *driver.Pool { return w.(*Watcher).pool }
+}
