@@ -10,10 +10,10 @@
 //     unless it fails and [Config.Retry] is set.
 //   - A key that waits to be retried holds up no other key.
 //   - Keys take turns at a limited number of handlers, one event per turn.
-//   - An idle key has no goroutine and no memory; nor has an idle Dispatcher
-//     any goroutine.
-//   - Pending events are bounded. At the bound the source waits.
-//   - A handler's error or panic is reported, and costs no other event its turn.
+//   - A key with no events costs no goroutine and no memory, and a Dispatcher
+//     with none has no goroutine.
+//   - The number of pending events is bounded. At the bound, Submit waits.
+//   - A handler's error or panic is reported, and affects no other key.
 package keyed
 
 import (
@@ -37,7 +37,7 @@ type Dispatcher[E any] struct {
 	handlerCtx     context.Context
 	cancelHandlers context.CancelFunc
 	stopping       chan struct{} // closed by the first Stop
-	finished       chan struct{} // closed once drained or given up on
+	finished       chan struct{} // closed when Stop may return
 
 	// mu guards all below, and no handler runs under it. It is an interface so
 	// that a test can submit an event at every point where it is released.
@@ -82,11 +82,11 @@ func New[E any](cfg Config[E]) (*Dispatcher[E], error) {
 }
 
 // Submit hands over an event, waiting while MaxPending events are pending.
-// Waiting callers are served in order. The event was accepted if and only if
-// the result is nil; otherwise it is ctx's error or ErrStopped.
+// Waiting callers are served in order. It returns nil if the event was accepted,
+// and otherwise ctx's error or ErrStopped.
 //
-// A handler that calls Submit may be waiting for room that only its own return
-// can make, and should use SubmitAfter or pass a context with a deadline.
+// A handler that calls Submit can deadlock, since there may be no room until it
+// returns. It should use SubmitAfter, or pass a context with a deadline.
 func (d *Dispatcher[E]) Submit(ctx context.Context, key string, event E) error {
 	if err := ctx.Err(); err != nil {
 		return err
@@ -103,7 +103,7 @@ func (d *Dispatcher[E]) Submit(ctx context.Context, key string, event E) error {
 	}
 }
 
-// acceptOrQueue returns the item's place in blocked, or nil if it need not wait.
+// acceptOrQueue is the part of Submit that does not wait.
 func (d *Dispatcher[E]) acceptOrQueue(item Item[E]) (*list.Element, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -113,6 +113,7 @@ func (d *Dispatcher[E]) acceptOrQueue(item Item[E]) (*list.Element, error) {
 	return d.offer(item, false), nil
 }
 
+// offer accepts an event and returns nil, or else returns its place in blocked.
 func (d *Dispatcher[E]) offer(item Item[E], delayed bool) *list.Element {
 	// An event that only replaces another needs no room, but it must not pass
 	// a blocked offer, which may be an older event of the same key.
@@ -197,7 +198,7 @@ func (d *Dispatcher[E]) closeWindow(l *lane[E]) {
 	}
 }
 
-// schedule gives a lane a turn if it needs one, and starts a worker if one may be started.
+// schedule puts a lane in the ready queue if it belongs there, and finds it a worker.
 func (d *Dispatcher[E]) schedule(l *lane[E]) {
 	if d.enqueue(l) {
 		d.addWorker()

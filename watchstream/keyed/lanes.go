@@ -19,7 +19,8 @@ const (
 	abandoned               // it failed during Stop, which returns it
 )
 
-// A lane is the state of a key that has events.
+// A lane is the state of a key that has events. Its current event is the oldest,
+// from its first attempt until its last.
 type lane[E any] struct {
 	key     string
 	current E

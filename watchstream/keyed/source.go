@@ -43,8 +43,8 @@ func FromWatch(ctx context.Context, d *Dispatcher[*clientv3.Event], watch client
 // FromChanges is FromWatch for a sequence of events that know their keys, such
 // as the Changes of an informer.
 //
-// A sequence cannot be interrupted from outside: make it with the same ctx. For
-// the same reason, a stopped d is noticed only at the next change.
+// Make the sequence with the same ctx, because FromChanges cannot interrupt it.
+// For the same reason, it notices that d has stopped only at the next change.
 func FromChanges[E interface{ Key() string }](ctx context.Context, d *Dispatcher[E], changes iter.Seq2[E, error]) (rest []E, err error) {
 	if changes == nil {
 		return nil, errors.New("keyed: the sequence of changes is nil")

@@ -37,9 +37,9 @@ func (d *Dispatcher[E]) work(l *lane[E]) {
 	}
 }
 
-// nextTurn ends the turn of done, if any, and starts another or retires the
-// worker. It is one critical section: an event that is accepted before it is
-// found here, and one accepted after it finds the lane and the worker gone.
+// nextTurn ends the turn of done, if any, and starts the next. If no lane is ready,
+// it returns nil and the worker must exit. All of that happens under one hold of
+// the lock, so a new event is either found here or starts a worker of its own.
 func (d *Dispatcher[E]) nextTurn(done *lane[E]) *lane[E] {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -5,43 +5,55 @@ import (
 	"fmt"
 	"log"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream/merge"
 )
 
 func Example() {
-	cluster, err := embedtest.New()
-	if err != nil {
-		log.Fatal(err)
+	// A source with one event. In a real program, use merge.Watch.
+	source := func(name, key string) merge.Source {
+		return merge.Source{Name: name, Open: func(context.Context) clientv3.WatchChan {
+			watch := make(chan clientv3.WatchResponse, 1)
+			watch <- clientv3.WatchResponse{Events: []*clientv3.Event{{Kv: &mvccpb.KeyValue{Key: []byte(key)}}}}
+			return watch
+		}}
 	}
-	defer func() { _ = cluster.Close() }()
-	ctx, cli := context.Background(), cluster.Client()
-
-	m, err := merge.New(ctx,
-		merge.Watch("pods", cli, "/pods/", clientv3.WithPrefix()),
-		merge.Watch("nodes", cli, "/nodes/", clientv3.WithPrefix()),
-	)
+	m, err := merge.New(context.Background(), source("pods", "/pods/web"), source("nodes", "/nodes/n1"))
 	if err != nil {
-		panic(err)
+		log.Panic(err)
 	}
 	defer m.Stop()
 
-	<-m.Opened()
-	for _, key := range []string{"/pods/web", "/nodes/n1"} {
-		if _, err := cli.Put(ctx, key, "ready"); err != nil {
-			panic(err)
-		}
-	}
 	for range 2 {
 		item := <-m.Items()
 		if item.Err != nil {
-			panic(item.Err)
+			log.Panic(item.Err)
 		}
 		fmt.Printf("%s: %s\n", item.Source, item.Response.Events[0].Kv.Key)
 	}
 	// Unordered output:
 	// pods: /pods/web
 	// nodes: /nodes/n1
+}
+
+func ExampleWatch() {
+	cli, err := clientv3.NewFromURL("localhost:2379")
+	if err != nil {
+		log.Panic(err)
+	}
+	defer cli.Close() //nolint:errcheck // an example
+
+	m, err := merge.New(context.Background(),
+		merge.Watch("pods", cli, "/pods/", clientv3.WithPrefix()),
+		merge.Watch("nodes", cli, "/nodes/", clientv3.WithPrefix()),
+	)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer m.Stop()
+	for item := range m.Items() {
+		fmt.Println(item.Source, len(item.Response.Events), item.Err)
+	}
 }
