@@ -1,5 +1,5 @@
 // Package clientcompat reaches what etcd's client keeps private or declares
-// differently in 3.6 and 3.7, so that one source tree serves both.
+// differently in 3.5, 3.6 and 3.7, so that one source tree serves all three.
 package clientcompat
 
 import (
@@ -17,7 +17,7 @@ import (
 )
 
 // NewHeader gives r a zero header of its own and returns it. The field is a value
-// in 3.6 and a pointer in 3.7.
+// before 3.7, and a pointer from then on.
 func NewHeader(r *clientv3.WatchResponse) *pb.ResponseHeader {
 	switch h := any(&r.Header).(type) {
 	case *pb.ResponseHeader:

@@ -14,6 +14,9 @@ import (
 // DuplicateIDReason is how etcd refuses a create that repeats the id of a watch.
 const DuplicateIDReason = "mvcc: duplicate watch ID provided on the WatchStream"
 
+// learnerReason is spelled out because client 3.5 has another name for this error.
+const learnerReason = "etcdserver: rpc not supported for learner"
+
 var errNoReason = errors.New("watchstream: the server cancelled the watch and gave no reason")
 
 // ReasonError returns the error for a watch that the server refused or cancelled. It is
@@ -57,7 +60,7 @@ func Code(err error) codes.Code {
 }
 
 // FromLearner reports whether err is a learner's refusal to serve.
-func FromLearner(err error) bool { return is(err, rpctypes.ErrGRPCNotSupportedForLearner) }
+func FromLearner(err error) bool { return rpctypes.ErrorDesc(err) == learnerReason }
 
 // Retryable reports whether err, which ended a session, is of a kind that passes.
 // Before a stream has opened, errors also come from logging in.
