@@ -13,13 +13,19 @@ FUZZ ?= 1m
 # Which benchmarks `make bench` runs.
 BENCH ?= .
 
-.PHONY: test test-etcd37 lint compat bench stress soak fuzz interop tidy
+.PHONY: test test-etcd37 test-client35 test-footprint lint compat bench stress soak fuzz interop tidy
 
 test:
 	go test -race -timeout 20m ./...
 
 test-etcd37:
 	GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod" go test -race -timeout 20m ./...
+
+test-client35: $(BIN)/etcd-3.5
+	.ci/client35 $<
+
+test-footprint:
+	.ci/footprint
 
 lint: $(LINT)
 	$(LINT) run ./...
