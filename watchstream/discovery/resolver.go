@@ -183,16 +183,19 @@ func (f *follower) publish(records iter.Seq[informer.KeyValue]) {
 
 // fail reports an error that the next publish must take back, even if it has nothing new.
 func (f *follower) fail(ctx context.Context, err error) {
-	f.failed = true
-	f.report(ctx, err)
+	if f.report(ctx, err) {
+		f.failed = true
+	}
 }
 
-// report tells gRPC, which fails calls with err only if it has no address that works.
-func (f *follower) report(ctx context.Context, err error) {
+// report tells gRPC, which fails calls with err only if it has no address that works. It does
+// not if ctx has ended, since the request was then cut short and did not fail.
+func (f *follower) report(ctx context.Context, err error) (told bool) {
 	if ctx.Err() != nil {
-		return
+		return false
 	}
 	f.log.Warn("cannot read a service's records", zap.String("prefix", f.prefix), zap.Error(err))
 	// Not wrapped: etcd's status code must not pass for a backend's.
 	f.conn.ReportError(fmt.Errorf("discovery: reading %q from etcd: %s", f.prefix, err.Error()))
+	return true
 }

@@ -1,11 +1,13 @@
 package discoverytest
 
 import (
+	"context"
 	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	etcdresolver "go.etcd.io/etcd/client/v3/naming/resolver"
 	"go.uber.org/goleak"
 	"google.golang.org/grpc/codes"
@@ -99,11 +101,32 @@ func TestTargetsMeanWhatTheyDoToEtcdsResolver(t *testing.T) {
 	}
 }
 
+// slowList holds linearizable reads back until a serializable one has begun, and never answers that.
+type slowList struct {
+	clientv3.KV
+	begun chan struct{}
+}
+
+func (kv slowList) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	begun := kv.begun
+	if clientv3.OpGet(key, opts...).IsSerializable() {
+		close(begun)
+		begun = nil
+	}
+	select {
+	case <-begun:
+		return kv.KV.Get(ctx, key, opts...)
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
 func TestAServiceIsEmptyOnlyOnceItHasHadABackend(t *testing.T) {
 	t.Parallel()
 	cluster := embedtest.Start(t)
 	put(t, cluster, "svc/junk", "")
 	cli, logs := stock.client(t, cluster.Endpoints()[0])
+	cli.KV = slowList{cli.KV, make(chan struct{})} // The read that the list cuts short is no failure.
 	s := resolve(t, newBuilder(t, cli), "etcd:///svc")
 	eventually(t, func(c *assert.CollectT) { require.NotZero(c, logs.FilterMessageSnippet("malformed").Len()) })
 
