@@ -21,6 +21,7 @@ var ErrStopped = errors.New("informer: stopped")
 // concurrent use.
 type Informer struct {
 	config
+	monitor  *monitor
 	remote   *remote
 	store    *store
 	barriers *barriers
@@ -50,6 +51,7 @@ func start(ctx context.Context, cli *clientv3.Client, prefix string, d decoder, 
 		log:          zap.NewNop(),
 		backlog:      defaultBacklog,
 		stallTimeout: cmp.Or(hooks.StallTimeout, defaultStallTimeout),
+		heartbeat:    cmp.Or(hooks.Heartbeat, defaultHeartbeat),
 	}
 	// A Client that was put together by hand has neither context nor logger.
 	clientCtx := context.Background()
@@ -61,7 +63,8 @@ func start(ctx context.Context, cli *clientv3.Client, prefix string, d decoder, 
 	}
 	cfg.log = cfg.log.Named("informer").With(zap.String("prefix", prefix))
 
-	inf := &Informer{config: cfg, remote: newRemote(cli, prefix, cfg.log), store: newStore(cfg.backlog)}
+	inf := &Informer{config: cfg, monitor: &monitor{log: cfg.log}, store: newStore(cfg.backlog)}
+	inf.remote = newRemote(cli, prefix, inf.monitor)
 	inf.barriers = newBarriers(inf.remote, inf.store)
 	hooks.Backlogs = inf.store.backlogs
 	// Without a leader a member fails requests at once, so that they move on to
@@ -71,6 +74,7 @@ func start(ctx context.Context, cli *clientv3.Client, prefix string, d decoder, 
 	inf.running.Go(func() { inf.cancel(newOwner(inf, d).run(inf.ctx)) })
 	inf.running.Go(func() { inf.barriers.run(inf.ctx) })
 	inf.running.Go(func() { inf.chase(inf.ctx) })
+	inf.running.Go(func() { inf.beat(inf.ctx) })
 	inf.running.Go(func() {
 		select {
 		case <-clientCtx.Done():
@@ -115,7 +119,7 @@ func (inf *Informer) wait(ctx context.Context, c <-chan struct{}) error {
 
 // interrupted returns ctx's error, with the likely reason for the wait.
 func (inf *Informer) interrupted(ctx context.Context) error {
-	if err := inf.remote.lastFailure(); err != nil {
+	if err := inf.monitor.failure(); err != nil {
 		return fmt.Errorf("%w (informer: the last request to etcd failed: %s)", ctx.Err(), err.Error())
 	}
 	return ctx.Err()

@@ -11,6 +11,7 @@ import (
 const (
 	defaultBacklog      = 16 << 20
 	defaultStallTimeout = 5 * time.Second
+	defaultHeartbeat    = 20 * time.Second
 )
 
 // An Option configures an Informer.
@@ -22,9 +23,11 @@ type config struct {
 	backlog int
 	// stallTimeout is how long a watch may withhold an event that a read waits for.
 	stallTimeout time.Duration
+	// heartbeat is the longest time between two reads. Jitter shortens it by up to half.
+	heartbeat time.Duration
 }
 
-// WithLogger sets where retries and relists are logged, in place of the
+// WithLogger sets where failures, recoveries and new lists are logged, in place of the
 // client's logger. Values are never logged.
 func WithLogger(log *zap.Logger) Option {
 	return func(c *config) error {

@@ -23,9 +23,13 @@ var (
 	errOvertaken   = errors.New("progress overtook an event")
 )
 
-// healthyWatch is how long a watch must last for its failure to count as a new
-// one, and not as the latest of a series.
-const healthyWatch = 5 * time.Second
+const (
+	// settledWatch is how long a watch must stay open for Status to count it as
+	// working. A refusal comes sooner.
+	settledWatch = time.Second
+	// healthyWatch is how long a watch must last to reset the backoff.
+	healthyWatch = 5 * time.Second
+)
 
 // owner is the one goroutine that changes the copy.
 type owner struct {
@@ -39,6 +43,8 @@ type owner struct {
 	applied *Snapshot
 	// lastEvent is applied's revision, not counting progress.
 	lastEvent int64
+	// watchFailed is set from the failure of one watch until another has settled.
+	watchFailed bool
 }
 
 func newOwner(inf *Informer, d decoder) *owner {
@@ -55,7 +61,7 @@ func (o *owner) run(ctx context.Context) error {
 			return fmt.Errorf("listing %q: %w", o.remote.prefix, err)
 		}
 		if ctx.Err() == nil {
-			o.log.Warn("listing again", zap.Error(err))
+			o.monitor.logRetry(zap.WarnLevel, "listing again", zap.Error(err))
 		}
 	}
 	return context.Cause(ctx)
@@ -64,6 +70,9 @@ func (o *owner) run(ctx context.Context) error {
 // relist begins an epoch. Nothing is published until the list is complete.
 func (o *owner) relist(ctx context.Context) error {
 	listed, header, err := o.remote.list(ctx, o.maxPage)
+	if ctx.Err() == nil {
+		o.monitor.record(listing, err)
+	}
 	if err != nil {
 		return err
 	}
@@ -99,6 +108,13 @@ func (o *owner) follow(e *epoch) error {
 		began := time.Now()
 		err := o.consume(w)
 		w.end(err)
+		if !e.ended() {
+			// One broken watch is routine. Two in a row mean that events are not arriving.
+			if o.watchFailed {
+				o.monitor.record(watching, err)
+			}
+			o.watchFailed = true
+		}
 		if time.Since(began) > healthyWatch {
 			o.retry.Reset()
 		}
@@ -108,7 +124,7 @@ func (o *owner) follow(e *epoch) error {
 		if e.ended() {
 			return context.Cause(e.ctx)
 		}
-		o.log.Warn("watching again", zap.Int64("revision", o.applied.revision), zap.Error(err))
+		o.monitor.logRetry(zap.InfoLevel, "watching again", zap.Int64("revision", o.applied.revision), zap.Error(err))
 		o.retry.Sleep(e.ctx)
 
 		// A new watch knows nothing of the cluster that the old one saw.
@@ -133,8 +149,12 @@ func needsList(err error) bool {
 // consume applies one watch's responses, and returns why it ended.
 func (o *owner) consume(w *watch) error {
 	responses := w.open(o.remote, o.applied.revision+1)
+	settled := time.After(settledWatch)
 	for {
 		select {
+		case <-settled:
+			o.watchFailed = false
+			o.monitor.record(watching, nil)
 		case resp, ok := <-responses:
 			if w.ctx.Err() != nil {
 				return context.Cause(w.ctx)
@@ -155,6 +175,7 @@ func (o *owner) apply(w *watch, resp *clientv3.WatchResponse) error {
 	if err := resp.Err(); err != nil {
 		return err
 	}
+	o.monitor.heard()
 	// grpc-proxy leaves the id out of some headers.
 	if id := resp.Header.GetClusterId(); id != 0 && id != o.applied.epoch.clusterID {
 		return watchstream.ErrClusterChanged

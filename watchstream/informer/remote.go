@@ -3,14 +3,12 @@ package informer
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -39,14 +37,13 @@ type remote struct {
 	watcher    clientv3.Watcher
 	prefix     string
 	start, end string
-	log        *zap.Logger
-	failure    atomic.Pointer[error] // of the latest request
+	monitor    *monitor
 	// overtaken is set for good once progress has proved dishonest after all, as
 	// it can when members of different versions answer the probe and the watch.
 	overtaken atomic.Bool
 }
 
-func newRemote(cli *clientv3.Client, prefix string, log *zap.Logger) *remote {
+func newRemote(cli *clientv3.Client, prefix string, m *monitor) *remote {
 	all := clientv3.OpGet(prefix, clientv3.WithPrefix())
 	return &remote{
 		kv:      cli.KV,
@@ -54,56 +51,67 @@ func newRemote(cli *clientv3.Client, prefix string, log *zap.Logger) *remote {
 		prefix:  prefix,
 		start:   string(all.KeyBytes()),
 		end:     string(all.RangeBytes()),
-		log:     log,
+		monitor: m,
 	}
 }
 
-func (r *remote) lastFailure() error {
-	if err := r.failure.Load(); err != nil {
-		return *err
+// attempt sends one read.
+func (r *remote) attempt(ctx context.Context, timeout time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	resp, err := r.kv.Get(ctx, key, opts...)
+	if err == nil {
+		r.monitor.heard()
+	} else if codeOf(err) == codes.DeadlineExceeded {
+		err = status.Errorf(codes.DeadlineExceeded, "no answer within %v", timeout)
 	}
-	return nil
+	return resp, err
 }
 
 // get retries until etcd answers or ctx ends. Each timeout doubles the time
 // allowed, up to 16 times patience, in case the link is slow and not dead.
+//
+// An error that get returns is the caller's to record, since some are routine.
 func (r *remote) get(ctx context.Context, patience time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	retry := backoff.Backoff{First: 10 * time.Millisecond, Limit: time.Second}
 	for timeout := patience; ; retry.Sleep(ctx) {
-		attempt, cancel := context.WithTimeout(ctx, timeout)
-		resp, err := r.kv.Get(attempt, key, opts...)
-		cancel()
+		resp, err := r.attempt(ctx, timeout, key, opts...)
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}
 		switch code := codeOf(err); {
 		case err == nil:
-			r.failure.Store(nil)
+			r.monitor.record(reading, nil)
 			return resp, nil
 		case code == codes.DeadlineExceeded:
-			err = fmt.Errorf("no answer within %v", timeout)
 			timeout = min(2*timeout, 16*patience)
 		case code != codes.Unavailable:
-			r.failure.Store(&err)
 			return nil, err
 		}
-		if r.failure.Swap(&err) == nil {
-			r.log.Warn("etcd is unavailable; retrying", zap.Error(err))
-		}
+		r.monitor.record(reading, err)
 	}
 }
 
-// present returns the header of a read at etcd's present revision, at the least cost. If
-// that proves s to be from another history, it ends the epoch of s. It names a key of the
-// prefix, which may be all that the user is permitted to read.
-func (r *remote) present(ctx context.Context, s *Snapshot) (*pb.ResponseHeader, error) {
+// revisionOnly returns the options of the cheapest read of r.start that gives
+// etcd's revision. That key is used because the user may be permitted to read
+// nothing outside the prefix.
+func (r *remote) revisionOnly(s *Snapshot) []clientv3.OpOption {
 	opts := []clientv3.OpOption{clientv3.WithCountOnly()}
 	if s.epoch.isEtcd {
 		opts = append(opts, clientv3.WithRange(wire.OnlyKey(r.start)))
 	}
+	return opts
+}
+
+// present returns the header of a read at etcd's present revision. If that
+// proves that the cluster was rolled back or replaced after s, it ends the epoch of s.
+func (r *remote) present(ctx context.Context, s *Snapshot) (*pb.ResponseHeader, error) {
 	for reads := 1; ; reads++ {
-		resp, err := r.get(ctx, keyPatience, r.start, opts...)
+		resp, err := r.get(ctx, keyPatience, r.start, r.revisionOnly(s)...)
 		if err != nil {
+			if ctx.Err() == nil {
+				r.monitor.record(reading, err)
+			}
 			return nil, err
 		}
 		err = s.contradiction(resp.Header)

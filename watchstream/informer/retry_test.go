@@ -24,6 +24,8 @@ type broken struct {
 	// fail, if it returns an error, fails the nth read.
 	fail  func(ctx context.Context, n int64) error
 	reads atomic.Int64
+	// silent makes new watches stay open instead.
+	silent atomic.Bool
 }
 
 func (b *broken) Get(ctx context.Context, _ string, _ ...clientv3.OpOption) (*clientv3.GetResponse, error) {
@@ -32,12 +34,14 @@ func (b *broken) Get(ctx context.Context, _ string, _ ...clientv3.OpOption) (*cl
 
 func (b *broken) Watch(context.Context, string, ...clientv3.OpOption) clientv3.WatchChan {
 	watch := make(chan clientv3.WatchResponse, 1)
-	watch <- clientv3.WatchResponse{Canceled: true, CompactRevision: 1}
+	if !b.silent.Load() {
+		watch <- clientv3.WatchResponse{Canceled: true, CompactRevision: 1}
+	}
 	return watch
 }
 
-func (b *broken) start(t *testing.T) *informer.Informer {
-	inf, err := informer.New(t.Context(), &clientv3.Client{KV: b, Watcher: b}, "p/")
+func (b *broken) start(t *testing.T, opts ...informer.Option) *informer.Informer {
+	inf, err := informer.New(t.Context(), &clientv3.Client{KV: b, Watcher: b}, "p/", opts...)
 	require.NoError(t, err)
 	t.Cleanup(inf.Stop)
 	return inf

@@ -31,6 +31,7 @@ func TestUnderChaosEveryReportedRevisionEqualsEtcds(t *testing.T) {
 	seed, soak := chaosSettings(t)
 	t.Logf("SEED=%d", seed)
 	c := newChaos(t, soak)
+	c.hooks.Heartbeat = 100 * time.Millisecond
 
 	load, stopLoad := context.WithCancel(c.ctx)
 	var writers, observers sync.WaitGroup

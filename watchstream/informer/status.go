@@ -1,0 +1,129 @@
+package informer
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+)
+
+// Status says how an informer is doing. It is working if Synced is set and
+// LastError is nil.
+type Status struct {
+	// Synced is set, for good, once the first list is complete.
+	Synced bool
+	// Revision is that of the local copy. On a quiet prefix it may stay behind
+	// etcd's without the copy being out of date.
+	Revision int64
+	// Keys is the number of keys in the copy. InvalidKeys is how many of them
+	// have a value that a [Typed] informer could not decode.
+	Keys, InvalidKeys int
+	// LastContact is when etcd last answered a read or sent a watch response,
+	// other than with an error. It is zero until then.
+	LastContact time.Time
+	// LastError is why the copy may be out of date, or why the informer has
+	// stopped. It is nil again once what failed has succeeded.
+	LastError error
+}
+
+// Status returns the informer's status. It neither waits nor contacts etcd, and
+// works after Stop. An informer that nobody reads from checks on etcd every 10
+// to 20 seconds, so a failure shows even if the watch stays silent about it.
+func (inf *Informer) Status() Status {
+	var status Status
+	if s := inf.store.current(); s != nil {
+		status = Status{Synced: true, Revision: s.revision, Keys: s.Len()}
+		if s.decoded != nil {
+			status.InvalidKeys = s.decoded.invalidKeys()
+		}
+	}
+	status.LastContact, _ = inf.monitor.times()
+	status.LastError = cmp.Or(inf.stopped(), inf.monitor.failure())
+	return status
+}
+
+// An activity is something that can keep failing while the others succeed: a
+// user may be allowed to read one key of the prefix, and not to list or watch it.
+type activity int
+
+const (
+	reading activity = iota // a single request
+	listing
+	watching
+	activities
+)
+
+// A monitor records how the informer's dealings with etcd turn out. It logs
+// when they begin to fail and when they recover, and not each retry.
+type monitor struct {
+	log *zap.Logger
+
+	mu       sync.Mutex
+	failures [activities]error // of the latest attempt at each
+	// lastRead is when a read last ended, well or not.
+	lastContact, lastRead time.Time
+}
+
+// heard notes that etcd has sent something other than an error.
+func (m *monitor) heard() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.lastContact = time.Now()
+}
+
+// record notes the outcome of an attempt.
+func (m *monitor) record(a activity, err error) {
+	before, after := m.swap(a, err)
+	switch {
+	case before != nil && after == nil:
+		m.log.Info("the informer has recovered")
+	// A refusal will not pass by itself, so it is news even during an outage.
+	case before == nil && after != nil, refused(after) && !refused(before):
+		m.log.Warn("the informer is stalled, and its copy may be out of date", zap.Error(after))
+	}
+}
+
+// swap returns what failure would have returned before and after it.
+func (m *monitor) swap(a activity, err error) (before, after error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if a == reading {
+		m.lastRead = time.Now()
+	}
+	before = m.worst()
+	m.failures[a] = err
+	return before, m.worst()
+}
+
+// worst prefers a refusal to any other failure. The caller holds mu.
+func (m *monitor) worst() error {
+	if i := slices.IndexFunc(m.failures[:], refused); i >= 0 {
+		return m.failures[i]
+	}
+	return cmp.Or(m.failures[:]...)
+}
+
+// failure returns nil if nothing is failing.
+func (m *monitor) failure() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.worst()
+}
+
+func (m *monitor) times() (lastContact, lastRead time.Time) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.lastContact, m.lastRead
+}
+
+// logRetry logs a new list or watch. During a failure, which has been logged
+// already, it does so only at the debug level.
+func (m *monitor) logRetry(level zapcore.Level, message string, fields ...zap.Field) {
+	if m.failure() != nil {
+		level = zap.DebugLevel
+	}
+	m.log.Log(level, message, fields...)
+}
