@@ -1,0 +1,184 @@
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"iter"
+	"slices"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+)
+
+// stuckAfter is how long a response may wait before its watch counts as stuck. Any consumer
+// has one waiting now and then.
+const stuckAfter = time.Second
+
+// snapshot is all that a response shows. Its strings are printable.
+type snapshot struct {
+	Totals  totals   `json:"totals"`
+	Members []member `json:"members"`
+	Streams []stream `json:"streams"`
+	Watches []watch  `json:"watches"`
+}
+
+type totals struct {
+	Watches int `json:"watches"`
+	// Matching is how many watches have the prefix, listed or not, and Stuck how many of those are stuck.
+	Matching      int     `json:"matching"`
+	Stuck         int     `json:"stuck"`
+	ServerWatches int     `json:"server_watches"`
+	Streams       int     `json:"streams"`
+	UnwellMembers int     `json:"unwell_members"`
+	BacklogBytes  int64   `json:"backlog_bytes"`
+	OldestUnread  float64 `json:"oldest_unread_seconds"`
+}
+
+type member struct {
+	Endpoint  string  `json:"endpoint"`
+	Health    string  `json:"health"`
+	Avoided   bool    `json:"avoided"`
+	Revision  int64   `json:"revision"`
+	RoundTrip float64 `json:"round_trip_seconds"`
+}
+
+type stream struct {
+	Member        string `json:"member"`
+	State         string `json:"state"`
+	Role          string `json:"role"`
+	Watches       int    `json:"watches"`
+	ServerWatches int    `json:"server_watches"`
+	Revision      int64  `json:"revision"`
+}
+
+type watch struct {
+	Key      string `json:"key"`
+	RangeEnd string `json:"range_end"`
+	// Kind is "key", "prefix", "from key" or "range".
+	Kind          string  `json:"kind"`
+	State         string  `json:"state"`
+	Stuck         bool    `json:"stuck"`
+	Member        string  `json:"member"`
+	Revision      int64   `json:"revision"`
+	BacklogEvents int     `json:"backlog_events"`
+	BacklogBytes  int64   `json:"backlog_bytes"`
+	OldestUnread  float64 `json:"oldest_unread_seconds"`
+}
+
+var healthNames = map[health.Symptom]string{
+	health.None: "well", health.Behind: "behind", health.Leaderless: "no leader",
+	health.Learner: "learner", health.Silent: "silent", health.Unconnected: "unreachable",
+}
+
+func takeSnapshot(ctx context.Context, w *watchstream.Watcher, q query) (snapshot, error) {
+	stats, pool := w.Stats(), bridge.PoolOf(w)
+	s := snapshot{Members: []member{}, Totals: totals{
+		ServerWatches: stats.Feeds, BacklogBytes: stats.BacklogBytes, OldestUnread: stats.OldestUnread.Seconds(),
+	}}
+	for _, c := range pool.Members.Survey() {
+		s.Members = append(s.Members, member{
+			Endpoint: text(c.Endpoint), Health: healthNames[c.Symptom], Avoided: c.Avoided,
+			Revision: c.Revision, RoundTrip: c.RoundTrip.Seconds(),
+		})
+		if c.Symptom != health.None {
+			s.Totals.UnwellMembers++
+		}
+	}
+	s.listStreams(pool.Streams(), q.limit)
+	return s, s.listWatches(ctx, w.Watches(), q)
+}
+
+// listStreams lists first the streams that do not work, and then the largest.
+func (s *snapshot) listStreams(all []engine.Summary, limit int) {
+	works := func(st engine.Summary) bool { return st.Connected && !st.Stalled }
+	slices.SortFunc(all, func(a, b engine.Summary) int {
+		return cmp.Or(trueFirst(!works(a), !works(b)), b.Watches-a.Watches, strings.Compare(a.Role, b.Role))
+	})
+	s.Totals.Streams, s.Streams = len(all), []stream{}
+	for _, st := range all[:min(limit, len(all))] {
+		state := "connecting"
+		if st.Stalled {
+			state = watchstream.Stalled.String()
+		} else if st.Connected {
+			state = watchstream.Connected.String()
+		}
+		s.Streams = append(s.Streams, stream{
+			Member: text(st.Addr), State: state, Role: st.Role, Watches: st.Watches, ServerWatches: st.Feeds, Revision: st.Revision,
+		})
+	}
+}
+
+// listWatches lists the most stuck watches. It holds no more than twice the limit at any time.
+func (s *snapshot) listWatches(ctx context.Context, all iter.Seq[watchstream.WatchInfo], q query) error {
+	var top []watchstream.WatchInfo
+	trimmed := false
+	trim := func() {
+		slices.SortFunc(top, mostStuckFirst)
+		top, trimmed = top[:min(q.limit, len(top))], true
+	}
+	for info := range all {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if s.Totals.Watches++; !q.matches(info.Key) {
+			continue
+		}
+		if s.Totals.Matching++; stuck(info) {
+			s.Totals.Stuck++
+		}
+		if trimmed && mostStuckFirst(info, top[q.limit-1]) >= 0 {
+			continue
+		}
+		if top = append(top, info); len(top) == 2*q.limit {
+			trim()
+		}
+	}
+	trim()
+	s.Watches = make([]watch, len(top))
+	for i, info := range top {
+		s.Watches[i] = watch{
+			Key: text(info.Key), RangeEnd: text(info.RangeEnd), Kind: kind(info), State: info.State.String(), Stuck: stuck(info),
+			Member: text(info.Member), Revision: info.Revision,
+			BacklogEvents: info.BacklogEvents, BacklogBytes: info.BacklogBytes, OldestUnread: info.OldestUnread.Seconds(),
+		}
+	}
+	return nil
+}
+
+// stuck reports whether a watch is waiting for its consumer or for etcd.
+func stuck(w watchstream.WatchInfo) bool {
+	return w.OldestUnread >= stuckAfter || w.State != watchstream.Connected
+}
+
+func mostStuckFirst(a, b watchstream.WatchInfo) int {
+	return cmp.Or(trueFirst(stuck(a), stuck(b)), cmp.Compare(b.OldestUnread, a.OldestUnread),
+		strings.Compare(a.Key, b.Key), strings.Compare(a.RangeEnd, b.RangeEnd))
+}
+
+func trueFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
+		return -1
+	}
+	return 1
+}
+
+func kind(w watchstream.WatchInfo) string {
+	switch w.RangeEnd {
+	case "":
+		return "key"
+	case "\x00":
+		return "from key"
+	case clientv3.GetPrefixRangeEnd(w.Key):
+		return "prefix"
+	}
+	return "range"
+}

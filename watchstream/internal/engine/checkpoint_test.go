@@ -1,0 +1,66 @@
+package engine_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// The simulator checks that checkpoints follow events and never go back.
+
+type checkpointSink struct {
+	rigSink
+	checkpoints []int64
+}
+
+func (s *checkpointSink) Checkpoint(h wire.Header) { s.checkpoints = append(s.checkpoints, h.Revision) }
+
+func (r *rig) watchWithCheckpoints(key string) *checkpointSink {
+	s := &checkpointSink{rigSink: rigSink{rig: r}}
+	r.Subscribe(&s.sub, s, wire.Spec{Key: key, ProgressNotify: true}, 0)
+	r.serve()
+	return s
+}
+
+func TestEachRefreshGivesOneCheckpointAndNoFurtherRequest(t *testing.T) {
+	run := func(checkpoints bool) (sent []wire.Request, got []int64) {
+		r := newRig(t)
+		r.config.Checkpoints = checkpoints
+		sink, s := r.watchWithCheckpoints("quiet"), r.streams[0]
+		for _, writes := range []int64{0, 5, 0} {
+			r.revision += writes
+			s.Refresh()
+			for requests := s.Take(nil); len(requests) > 0; requests = s.Take(nil) {
+				sent = append(sent, requests...)
+				for _, req := range requests {
+					if s.answer(req); req.Kind == wire.Progress {
+						s.progress()
+					}
+				}
+			}
+		}
+		return sent, sink.checkpoints
+	}
+	sent, got := run(true)
+	require.Equal(t, []int64{rigStart, rigStart + 5, rigStart + 5}, got)
+	sentWithout, got := run(false)
+	require.Empty(t, got)
+	require.Equal(t, sentWithout, sent)
+}
+
+func TestCheckpointsGoOnWhileEtcdWithholdsProgress(t *testing.T) {
+	r := newRig(t)
+	r.config.Checkpoints = true
+	r.subscribe(wire.Spec{Key: "k", End: "l"}, 0)
+	r.serve()
+	rider, s := r.watchWithCheckpoints("k/quiet"), r.streams[0]
+	s.deliver(r.write("k"))
+	for range 2 {
+		r.write("elsewhere")
+		s.Refresh()
+		r.serve()
+	}
+	require.Equal(t, []int64{rigStart + 1}, rider.checkpoints, "as far as its host's events have shown")
+}
