@@ -14,10 +14,9 @@ import (
 // from members that are silent, have no leader or stay behind. Closing the client closes
 // the Watcher.
 //
-// Within 5 s of such a fault, new calls go elsewhere, lease keep-alives move, and reads in
-// flight are made again. A write is never sent twice: on a silent member it fails with
-// gRPC's Unavailable, as it would on a broken connection. With no member that is well,
-// calls go to all of them.
+// Within 5 s of such a fault, new calls and lease keep-alives go to other members, and reads in flight
+// are repeated there. A write is never sent twice: on a silent member it fails with gRPC's
+// Unavailable, as it would on a broken connection. If no member is well, calls go to all of them.
 //
 // The client has a gRPC balancer of its own, which takes the place of any service config
 // in cfg.DialOptions.

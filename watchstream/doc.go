@@ -1,4 +1,4 @@
-// Package watchstream is a replacement for etcd's clientv3.Watcher that cannot be wedged.
+// Package watchstream is a replacement for etcd's clientv3.Watcher that never hangs.
 //
 //	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: endpoints})
 //
@@ -6,10 +6,9 @@
 //
 // # Guarantees
 //
-// A watch delivers every event once and in order, or ends with an error that says
-// why. Its channel closes without an error only when its context ends or the Watcher
-// is closed. Nothing that other watches do, being cancelled by the hundred thousand
-// or never being read, can stop it.
+// A watch delivers every event once and in order, or ends with an error that says why. Its channel
+// closes without an error only when its context ends or the Watcher is closed. Other watches cannot
+// stop it, even if a hundred thousand are cancelled at once or some are never read.
 //
 // A watch heals itself. It resumes after a broken connection, leaves an endpoint that
 // has gone silent or lost its cluster, and outlives the auth token that it began
@@ -17,10 +16,12 @@
 //
 // # Slow consumers
 //
-// Responses that are not read wait in a backlog. Once all backlogs together pass the
-// budget (see [WithBacklogBudget]), the largest are paused and later continue from
-// where they stopped. If that revision has been compacted by then, the watch delivers
-// its backlog and ends with rpctypes.ErrCompacted.
+// Responses that a watch's consumer has yet to read are its backlog. When all backlogs together pass
+// the budget (see [WithBacklogBudget]), the watches with the largest are paused. Once its backlog has
+// been read, a paused watch continues from where it stopped. If that revision has been compacted by
+// then, it ends with rpctypes.ErrCompacted.
+//
+// To find a watch that nobody reads, see [Watcher.Watches] and package inspect.
 //
 // # Ownership
 //

@@ -9,10 +9,9 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 )
 
-// ErrClusterChanged ends the watches of a cluster that was restored to an earlier
-// revision, or replaced by another at the same address. The revisions that they
-// delivered mean nothing there: read the keys again, and watch from that read. Test
-// for it with [errors.Is].
+// ErrClusterChanged ends the watches of a cluster that was restored to an earlier revision, or
+// replaced by another at the same address. The revisions that they delivered mean nothing in the new
+// history: read the keys again, and watch from that read. Test for it with [errors.Is].
 var ErrClusterChanged = health.ErrClusterChanged
 
 var (

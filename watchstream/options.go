@@ -18,11 +18,11 @@ const (
 	defaultStallTimeout  = 2 * time.Second
 	defaultCursorRefresh = 5 * time.Second
 
-	// minInterval catches a number of seconds that was not made a time.Duration.
+	// minInterval catches a caller who writes 5 for 5*time.Second.
 	minInterval = 50 * time.Millisecond
 )
 
-// Option configures a [Watcher]. None is needed.
+// Option configures a [Watcher]. None is required.
 type Option func(*settings) error
 
 type settings struct {
@@ -81,9 +81,9 @@ func WithBacklogBudget(bytes int64) Option {
 	}
 }
 
-// WithStallTimeout sets how long a member may be silent, or behind the others, before it is
-// left for a better one. The time for three round trips is added. The default is 2 s, with
-// which a stream has moved within 5 s. The time between checks scales with it.
+// WithStallTimeout sets how long a member may be silent, or behind the others, before watches leave it
+// for a better one. The time of three round trips is added. With the default of 2 s, they have moved
+// within 5 s of the fault. The time between health checks scales with it.
 //
 // Zero turns off the checks for dead links, partitions and rollbacks.
 func WithStallTimeout(d time.Duration) Option {
@@ -93,9 +93,9 @@ func WithStallTimeout(d time.Duration) Option {
 	}
 }
 
-// WithCursorRefresh sets how often idle watches learn the store's revision, so that
-// after a reconnect they resume from there and not from one that may have been
-// compacted. The default is 5 s. Zero turns it off.
+// WithCursorRefresh sets how often idle watches learn the store's revision. After a reconnect they
+// resume from there, and not from their last event, which may have been compacted. The default is 5 s.
+// Zero turns it off.
 func WithCursorRefresh(d time.Duration) Option {
 	return func(s *settings) error {
 		s.timing.CursorRefresh = d
@@ -145,9 +145,9 @@ func WithSharedPrefix(prefixes ...string) Option {
 	}
 }
 
-// WithoutSharing gives every watch a watch of its own on the server, and key and value
-// bytes that it may write to. By default, identical watches share both, and a watch inside
-// the range of another is served from that. It overrides [WithSharedPrefix].
+// WithoutSharing gives every watch its own watch on the server, and its own copy of keys and values,
+// which it may write to. By default, identical watches share both, and a watch whose range lies inside
+// another's is served from the wider one. It overrides [WithSharedPrefix].
 func WithoutSharing() Option {
 	return func(s *settings) error {
 		s.share = false

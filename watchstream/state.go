@@ -6,7 +6,9 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 )
 
-// State is what a stream or a watch has become.
+// State is the state of a watch, or of a gRPC stream that carries watches. A [StateChange] is about a
+// stream unless it is Paused or Resumed. In a [WatchInfo], a watch has the state of its stream unless
+// one of its own applies.
 type State int
 
 const (
@@ -14,8 +16,8 @@ const (
 	Connected State = iota + 1
 	// Reconnecting is a stream that was given up. Its watches will resume on another.
 	Reconnecting
-	// Stalled is a stream that is not working. Reconnecting follows at once if there
-	// is a better endpoint; until there is, the Watcher keeps looking.
+	// Stalled is a stream that is not working. If there is a better endpoint, Reconnecting follows at
+	// once. If not, the Watcher keeps looking for one.
 	Stalled
 	// Paused is a watch that gets no more events until its backlog has been read.
 	Paused

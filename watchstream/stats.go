@@ -12,7 +12,7 @@ type Stats struct {
 	Watches int
 	// PausedWatches is how many of them are paused because of their backlog.
 	PausedWatches int
-	// Feeds is the number of watches on the server that serve them.
+	// Feeds is the number of watches on the server. Many Watch calls can share one.
 	Feeds int
 
 	// Streams is the number of gRPC streams, open or being opened.
@@ -43,8 +43,8 @@ type Stats struct {
 
 	// CancelsSent counts cancel requests sent to the server.
 	CancelsSent uint64
-	// CancelsCoalesced counts cancellations that needed no request: the watch shared its
-	// watcher, was not yet on the server, or went with its whole stream.
+	// CancelsCoalesced counts cancellations that needed no request, because others still used the same
+	// watch on the server, the server did not have it yet, or its whole stream was closed.
 	CancelsCoalesced uint64
 	// Reconnects counts the times that a stream was given up and opened again.
 	Reconnects uint64
@@ -54,8 +54,8 @@ type Stats struct {
 	Pauses uint64
 }
 
-// Stats returns the Watcher's present figures. It looks at each channel that was last seen
-// unread, without holding up any watch, and works after Close.
+// Stats returns the Watcher's present figures. Its cost grows with the number of watches that have
+// something unread, but it holds up none of them. It works after Close.
 func (w *Watcher) Stats() Stats {
 	streams, c := w.pool.Counters()
 	backlog, peak := w.hub.Backlog()

@@ -25,7 +25,8 @@ import (
 // Watcher is a [clientv3.Watcher]. It is safe for concurrent use, and holds no
 // goroutine or stream while it has no watch.
 type Watcher struct {
-	// broken is why no watch can work, where the constructor had no way to say so.
+	// broken is the error that every watch ends with. It is set by a constructor that cannot return
+	// one.
 	broken    error
 	maxSend   int
 	hub       *delivery.Hub
@@ -67,9 +68,9 @@ func watcherFor(cli *clientv3.Client, s settings, reach *members.Client) *Watche
 	return w
 }
 
-// NewFromWatchClient returns a Watcher over wc. It knows of no endpoints and cannot
-// read, so it mends a stalled stream only by opening another on wc, and does not
-// recognise a rollback: prefer [New] where there is a client.
+// NewFromWatchClient returns a Watcher over wc. With only wc it can neither choose an endpoint nor
+// read keys. So all it can do for a stalled stream is open another on wc, and it does not recognise a
+// rollback. Prefer [New] where there is a client.
 //
 // If wc is nil or an option is invalid, every watch ends with an error that says so.
 func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
@@ -80,7 +81,7 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 	}
 	w := newWatcher(s, members.ForWatchClient(wc, []grpc.CallOption{
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32), // as etcd's client has them
-	}, s.timing), !s.share) // a server in this process gives all watches the same bytes
+	}, s.timing), !s.share) // copy the bytes, as a server in this process gives all watches the same ones
 	w.broken = err
 	return w
 }
@@ -107,7 +108,8 @@ func checkClient(cli *clientv3.Client) error {
 	if cli.ActiveConnection() == nil {
 		return errNoConnection
 	}
-	// A wrapper cannot be looked into, and one that adds a prefix must not be lost.
+	// The caller will assign the result to cli.Watcher, and so would drop any wrapper that is there
+	// now.
 	if _, ours := cli.Watcher.(*Watcher); !ours && cli.Watcher != nil && reflect.TypeOf(cli.Watcher) != stockWatcher {
 		return fmt.Errorf("watchstream: the client's Watcher is a %T, which would be bypassed along with any key prefix "+
 			"that it adds: call New first, and then wrap the Watcher that it returns", cli.Watcher)
@@ -133,7 +135,7 @@ func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watc
 		return clientcompat.Watch{}, w.broken
 	}
 	req, err := clientcompat.ParseWatch(key, opts)
-	// gRPC would end the whole stream over it.
+	// If such a request were sent, gRPC would end the whole stream, with everyone else's watches.
 	if size := len(req.Spec.Key) + len(req.Spec.End) + wire.CreateOverhead; err == nil && size > w.maxSend {
 		err = tooLarge(size, w.maxSend)
 	}

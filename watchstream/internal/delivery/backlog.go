@@ -9,13 +9,13 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// recountWhenSpent is how many channels each new response has looked at while the budget is
-// spent. Otherwise two are enough to keep up with the list.
+// recountWhenSpent is how many channels are checked for having been read, for each new response, while
+// the budget is spent. At other times, checking two for each one that is listed keeps the list short.
 const recountWhenSpent = 16
 
 var responseSize = int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
 
-// charge counts the copy of bt.Events[from:to].
+// charge counts a watch's own copy of bt.Events[from:to] against the budget. refund undoes it.
 func (b *backlog) charge(bt *batch.Batch, from, to int) copied {
 	c := copied{batch: bt, events: to - from, bytes: responseSize + batch.StructSize(bt.Events[from:to])}
 	if bt.Borrowed {
@@ -33,13 +33,15 @@ func (b *backlog) refund(c copied) {
 	}
 }
 
-// sent notes that the channel took c, so what it held before has been read.
+// sent notes that c is now in the channel. The channel holds one response, so the previous one has
+// been read.
 func (b *backlog) sent(c copied) {
 	b.refund(b.inChannel)
 	b.inChannel = c
 }
 
-// unlockAndList has the budget keep an eye on a channel that no pump is waiting for.
+// unlockAndList unlocks the backlog. If its only response is in the channel, no pump will notice when
+// that is read, so it is listed with the budget, which checks from time to time.
 func (b *backlog) unlockAndList() {
 	list := b.state == unread && !b.listed
 	b.listed = b.listed || list
@@ -56,7 +58,7 @@ func (b *backlog) unlockAndList() {
 	}
 }
 
-// stillUnread is asked of a listed backlog, which is off the list if it reports false.
+// stillUnread reports whether a backlog that the budget has listed is to stay on the list.
 func (b *backlog) stillUnread() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -73,7 +75,7 @@ func (b *backlog) retireIfRead() {
 	}
 }
 
-// settle gives back all that the backlog holds.
+// settle gives all the backlog's bytes back to the budget, and puts it in a final state.
 func (b *backlog) settle(state backlogState) {
 	b.sent(copied{})
 	for b.runs.Len() > 0 {
@@ -84,7 +86,7 @@ func (b *backlog) settle(state backlogState) {
 	b.state = state
 }
 
-// advance drops the events before the index to from the oldest batch, and the batch with its last.
+// advance drops the oldest batch's events before the index to. If none is left, it drops the batch.
 func (b *backlog) advance(to int) {
 	r := b.runs.First()
 	b.events -= to - r.from

@@ -8,8 +8,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
-// Past the limit, backlogs share a further limit/headroom bytes equally. Without
-// that, one stuck watch would get every healthy one paused at its first burst.
+// Over the limit, a backlog may still grow up to limit / headroom / number of backlogs. Without that,
+// one stuck watch would get every healthy one paused at its first burst.
 const headroom = 8
 
 // budget accounts for the bytes in all backlogs of one Watcher, and decides which of
@@ -19,8 +19,8 @@ type budget struct {
 	used, peak atomic.Int64
 	backlogs   atomic.Int64
 
-	// Nothing says when a channel is read. So the mailboxes whose channel holds a response
-	// are listed, and looked at again in turn.
+	// Go gives no signal when a channel is read. So the backlogs whose only response is in the channel
+	// are listed here, and checked in turn.
 	mu     sync.Mutex
 	unread collection.FIFO[*backlog]
 }
@@ -34,7 +34,7 @@ func (b *budget) add(n int64) {
 
 func (b *budget) spent() bool { return b.limit > 0 && b.used.Load() >= b.limit }
 
-// affords reports whether there is plenty of room for n more bytes.
+// affords reports whether n more bytes would still leave half of the budget free.
 func (b *budget) affords(n int64) bool { return b.limit == 0 || b.used.Load()+n <= b.limit/2 }
 
 func (b *budget) list(l *backlog) {
@@ -58,7 +58,8 @@ func (b *budget) nextListed() *backlog {
 	return b.unread.Pop()
 }
 
-// recount looks at up to n channels, and gives back what has been read. No backlog may be locked.
+// recount checks up to n listed channels, and frees the bytes of those that have been read. The caller
+// must hold no backlog's lock.
 func (b *budget) recount(n int) {
 	for range min(n, b.listed()) {
 		if l := b.nextListed(); l != nil && l.stillUnread() {
@@ -85,7 +86,8 @@ func (a *account) own(n int64) {
 	a.budget.add(n)
 }
 
-// hold counts b. Twins share it, so the budget counts it once for as long as any holds it.
+// hold counts b in full for this account. The budget counts it only once, however many backlogs hold
+// it.
 func (a *account) hold(b *batch.Batch) {
 	a.bytes += b.Size()
 	if b.Holders.Add(1) == 1 {

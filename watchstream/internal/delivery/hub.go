@@ -1,5 +1,9 @@
-// Package delivery takes what the engine has for a watch to its caller: it ties watches
-// to their contexts, copies responses, and keeps those that wait within a budget.
+// Package delivery carries responses from the engine to the callers of Watch. It ties watches to their
+// contexts, gives each its own copy of a response, and keeps unread responses within a budget.
+//
+// A response takes this path: the engine calls a watch, which queues an errand on a lane. Running the
+// errand puts the response in the watch's mailbox: straight into its channel if there is room, or else
+// into its backlog, from which a goroutine called the pump sends it on.
 package delivery
 
 import (
@@ -22,7 +26,7 @@ type Config struct {
 	Reporter *report.Reporter
 	// Budget is the limit for all backlogs together, or 0 for none.
 	Budget int64
-	// CloneBytes is set if keys and values are to be a watch's own and may not be.
+	// CloneBytes is set if each watch must get its own copy of the bytes of keys and values.
 	CloneBytes bool
 }
 

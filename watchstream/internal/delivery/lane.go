@@ -7,19 +7,20 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
-// Nothing is copied under the mutex. There, what the engine has for a watch only becomes an
-// errand on a lane. Whoever holds the mutex runs the first few errands itself as it lets go,
-// so a lone watch waits for no other goroutine. The rest go to bulk lanes, one for each core,
-// and a write to a key with a million watches holds up no other.
+// Responses are never copied under the mutex. There, each is only queued, as an errand on a lane. The
+// goroutine that holds the mutex puts the first few errands on an express lane, and runs them itself
+// when it unlocks, so a lone watch waits for no other goroutine. The rest go to the bulk lanes, one
+// for each core. That way a write to a key with a million watches holds up no other key.
 //
-// A watch's errands stay in order because it keeps to one lane until they have all been run.
+// A watch's errands stay in order because it uses one lane until all of them have been run.
 
 const (
 	maxExpress = 16
-	// stride is how many errands in a row go to one bulk lane, and are run without yielding.
+	// stride is how many errands in a row go to the same bulk lane, and how many are run without
+	// yielding.
 	stride = 128
-	// maxBulkWeight is how many copies of events may wait on lanes before the receivers that add
-	// to them wait too. They wait only for the CPU, never for a consumer.
+	// maxBulkWeight is how many events may wait on lanes to be copied. Above it, a receiver that adds
+	// more waits for the lanes. That is a wait for the CPU, never for a consumer.
 	maxBulkWeight = 1 << 20
 )
 
@@ -54,19 +55,19 @@ type lane struct {
 	errands collection.FIFO[errand]
 	// posted and done count errands over the lane's whole life.
 	posted, done uint64
-	// running is set while some goroutine has undertaken to empty it.
+	// running is set while a goroutine is responsible for emptying the lane.
 	running bool
 	taken   []errand // what that goroutine is running
 }
 
 // lanes is guarded by the hub's mutex.
 type lanes struct {
-	express *lane   // that of whoever holds the mutex, or nil
+	express *lane   // the lane of the goroutine that holds the mutex, or nil
 	spare   []*lane // express lanes that are empty
 	bulk    []lane
 	turn    int
-	// weight is that of all errands, and mustWait is set if the holder of the mutex has
-	// added events to a lane that it will not run itself.
+	// weight is the total of all queued errands. mustWait is set if the holder of the mutex has queued
+	// events on a lane that another goroutine will run.
 	weight   int
 	mustWait bool
 }
@@ -130,8 +131,8 @@ func (h *Hub) Unlock() {
 	h.mu.Unlock()
 }
 
-// Rest lets others have the mutex. It keeps the CPU, or the responses behind this one would wait
-// for every consumer that it has woken.
+// Rest lets other goroutines take the mutex. It does not yield the CPU, or the next responses would
+// have to wait for every consumer that this one has woken.
 func (h *Hub) Rest() {
 	h.Unlock()
 	h.Lock()
@@ -152,7 +153,7 @@ func (h *Hub) recycle(l *lane) {
 	h.lanes.spare = append(h.lanes.spare, l)
 }
 
-// runSome is called with the mutex, and does without it while it runs the lane's next errands.
+// runSome runs the lane's next errands. It is called with the mutex held, and releases it meanwhile.
 func (h *Hub) runSome(l *lane) {
 	weight := 0
 	for l.errands.Len() > 0 && len(l.taken) < stride {
@@ -164,7 +165,7 @@ func (h *Hub) runSome(l *lane) {
 		weight += e.weight()
 	}
 	if len(l.taken) == stride {
-		runtime.Gosched() // for the consumers that are now awake, or another watch's would queue behind them all
+		runtime.Gosched() // let the woken consumers run now, or another watch's consumer would queue behind them all
 	}
 	h.mu.Lock()
 	l.done += uint64(len(l.taken))

@@ -29,7 +29,7 @@ type owner interface {
 type post struct {
 	budget   budget
 	register register
-	// cloneBytes is set if keys and values are to be a watch's own and may not be.
+	// cloneBytes is [Config.CloneBytes].
 	cloneBytes bool
 	goroutines sync.WaitGroup
 }
@@ -38,8 +38,8 @@ type post struct {
 // channel or closes it. A response goes straight to the channel while that has room. A
 // goroutine, the pump, runs only while others wait behind it.
 //
-// It never blocks its owner, who must not call put, end and close concurrently, and who may
-// call only close after end and nothing after close.
+// No method blocks. The owner must not call put, end and close concurrently. After end it may call
+// only close, and after close nothing.
 type mailbox struct {
 	ch chan clientv3.WatchResponse
 	// backlog is nil while the consumer has had everything, as far as is known.
@@ -55,16 +55,17 @@ const (
 	retired                     // it was all read, and is no longer the mailbox's
 )
 
-// run is the batches from first to last, which are linked, without the events before from.
+// run is a chain of linked batches, from first to last. The events of first before the index from have
+// been delivered.
 type run struct {
 	first, last *batch.Batch
 	from        int
 }
 
-// A queue is on average half empty, hence twice the size.
+// runSize is the memory of a queued run. It is doubled because a queue is half empty on average.
 var runSize = 2 * int64(reflect.TypeFor[run]().Size())
 
-// copied is what a response that has been made for the watch weighs.
+// copied is the cost to the budget of one response that has been copied for the watch.
 type copied struct {
 	batch  *batch.Batch // nil if there is no such response
 	bytes  int64
@@ -124,8 +125,8 @@ func (m *mailbox) empty() bool {
 	return len(m.ch) == 0 && b.runs.Len() == 0
 }
 
-// full reports whether the budget forbids another batch. If it does and refuse is set, the
-// owner is told when the backlog has drained. It may be called beside any other method.
+// full reports whether the budget forbids another batch. If so, and refuse is set, the owner is told
+// when the backlog has drained. It may be called concurrently with any other method.
 //
 // A backlog with nothing behind its channel is never full, so a revision of any size gets through.
 func (m *mailbox) full(refuse bool) bool {
@@ -169,8 +170,9 @@ func (m *mailbox) put(o owner, bt *batch.Batch, from int) {
 	b.startPump()
 }
 
-// extent returns where the next response from bt ends. A copy for each of many twins can be
-// far larger than the batch, so when the budget is short they get one revision at a time.
+// extent returns the index in bt at which the next response ends. If many watches share bt, their
+// copies together can be far larger than it, so when the budget is short each gets one revision at a
+// time.
 func (p *post) extent(bt *batch.Batch, from int) int {
 	if n := len(bt.Events) - from; n <= 1 || p.budget.affords(copySize(bt, n)) || bt.Holders.Load() <= 1 {
 		return len(bt.Events)
@@ -186,8 +188,8 @@ func copySize(bt *batch.Batch, n int) int64 {
 	return batch.EventSize * int64(n)
 }
 
-// end delivers the backlog, then the response from last if it gives one, and then
-// closes the channel. It is the pump that calls last, which may therefore block.
+// end delivers the backlog, then the response that last returns, if any, and then closes the channel.
+// last is called on the pump's goroutine, so it may block.
 func (m *mailbox) end(o owner, last func() (clientv3.WatchResponse, bool)) {
 	b := m.ensure(m.lock(), o)
 	defer b.mu.Unlock()
@@ -225,7 +227,8 @@ func (m *mailbox) lock() *backlog {
 	return b
 }
 
-// ensure takes the result of lock, and starts a backlog if that is nil.
+// ensure returns b, which is the result of lock. If that is nil, it returns a new backlog, also
+// locked.
 func (m *mailbox) ensure(b *backlog, o owner) *backlog {
 	if b == nil {
 		p := o.post()

@@ -12,13 +12,15 @@ type private struct {
 
 type privateKey struct{}
 
-// WithPrivateProgress returns a context for one watch and for its progress requests, which are
-// to wake no other. It lets informers share a stream, and is nothing to etcd's own Watcher.
+// WithPrivateProgress returns a context for one watch and its progress requests. Those requests send a
+// notice to that watch alone, which lets informers share a stream without waking each other. etcd's
+// own Watcher ignores it.
 func WithPrivateProgress(ctx context.Context) context.Context {
 	return context.WithValue(ctx, privateKey{}, new(private))
 }
 
-// privateOf returns nil for any other context. That of an informer has metadata, and so a group.
+// privateOf returns nil unless ctx is from [WithPrivateProgress]. An informer's context always has
+// metadata, so the lookup is skipped for the empty group.
 func privateOf(ctx context.Context, group string) *private {
 	if group == "" {
 		return nil
@@ -27,7 +29,8 @@ func privateOf(ctx context.Context, group string) *private {
 	return p
 }
 
-// RequestPrivateProgress reports false, and does nothing, unless ctx is from [WithPrivateProgress].
+// RequestPrivateProgress requests progress for the watch of a context from [WithPrivateProgress]. For
+// any other context it does nothing and reports false.
 func (h *Hub) RequestPrivateProgress(ctx context.Context, group string) bool {
 	p := privateOf(ctx, group)
 	if p == nil {

@@ -30,8 +30,8 @@ func response(b *batch.Batch, from, to int, cloneBytes bool) (r clientv3.WatchRe
 	return r
 }
 
-// ownEvent is one watch's copy of an event, in one allocation. Events do not share
-// one, or a caller who keeps a single key would keep a whole response alive.
+// ownEvent is one watch's copy of an event, in a single allocation. Each event gets its own, so that a
+// caller who keeps one key does not keep the whole response alive.
 type ownEvent struct {
 	event clientv3.Event
 	kv    mvccpb.KeyValue
@@ -74,8 +74,8 @@ func copyKeyValue(to, from *mvccpb.KeyValue, cloneBytes bool) {
 	to.Key, to.Value = slices.Clip(to.Key), slices.Clip(to.Value) // so that an append copies
 }
 
-// failure remembers the response for the last error. One is slow to make, and all
-// the watches of a stream end with the same.
+// failure caches the response for the latest error. Such a response is slow to make, and all the
+// watches of a failed stream end with the same error.
 type failure struct {
 	err      error
 	template func() clientv3.WatchResponse

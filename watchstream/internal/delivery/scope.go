@@ -35,8 +35,8 @@ func (h *Hub) enter(done <-chan struct{}, wt *watch) (isNew bool) {
 	return isNew
 }
 
-// leave takes wt out of its scope. If that ends the scope, it returns the function
-// to disarm it with, which takes the context's lock and so is not called here.
+// leave takes wt out of its scope. If it was the last, leave returns the function that stops the
+// scope's context.AfterFunc. That takes the context's lock, so call it without the mutex.
 func (h *Hub) leave(wt *watch) (disarm func() bool) {
 	sc := wt.scope
 	h.walks.Remove(&sc.watches, wt)
@@ -55,7 +55,8 @@ func (sc *scope) arm(ctx context.Context) {
 	}
 }
 
-// armed keeps disarm, unless the scope has ended in the meantime.
+// armed stores disarm, and reports whether the scope still has watches. If not, the caller must call
+// disarm.
 func (sc *scope) armed(disarm func() bool) bool {
 	sc.hub.Lock()
 	defer sc.hub.Unlock()
@@ -72,9 +73,9 @@ func (sc *scope) expired() bool {
 	}
 }
 
-// reaper collects expired scopes. When 100,000 contexts end at once, as many
-// goroutines run expire. If each took the Watcher's mutex, a receiver would queue
-// behind them all; instead they leave their scope here, and the first does the work.
+// reaper collects expired scopes. When 100,000 contexts end at once, as many goroutines run expire. If
+// each took the Watcher's mutex, a receiver would queue behind them all. Instead they leave their
+// scopes here, and the first of them cancels all.
 type reaper struct {
 	mu      sync.Mutex
 	expired []*scope
@@ -117,7 +118,7 @@ func (h *Hub) cancelScopes(scopes []*scope) {
 		for _, disarm := range disarms {
 			disarm()
 		}
-		h.budget.recount(2 * Slice) // which lets go of those that were listed as unread
+		h.budget.recount(2 * Slice) // which frees the backlogs of cancelled watches that were listed as unread
 		if len(scopes) == 0 {
 			return
 		}

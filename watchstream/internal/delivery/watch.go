@@ -13,25 +13,26 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// watch is one Watch call. It joins an [engine.Subscriber], whose [engine.Sink] it
-// is, to a mailbox, whose owner it is.
+// watch is one Watch call. It is the [engine.Sink] of its subscriber and the owner of its mailbox, and
+// passes what the one gets to the other.
 type watch struct {
 	collection.Links[watch] // on its scope's list, until its channel is closed or about to be
 	subscriber              engine.Subscriber
 	mailbox                 mailbox
 	engine                  *engine.Engine
 	scope                   *scope
-	// call is nil once the Watch call has been let go.
+	// call is nil once the Watch call has been allowed to return.
 	call *call
 	// endedSpec is what it watched, once the engine has ended it and no longer knows.
 	endedSpec *wire.Spec
 
-	// lane has its errands, if it has any, and lastErrand is the number of the last there.
+	// lane is where its errands are queued, if it has any. lastErrand is the number of its latest on
+	// that lane.
 	lane       *lane
 	lastErrand uint64
 }
 
-// call is a Watch call that waits.
+// call is a Watch call that has yet to return.
 type call struct {
 	opened        sync.WaitGroup
 	createdNotify bool

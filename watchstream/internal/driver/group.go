@@ -21,9 +21,8 @@ type group struct {
 	engine *engine.Engine
 }
 
-// GroupKey is equal for two contexts if their outgoing metadata is, or differs only
-// in which informer it names. It may
-// hold a token, so it is never logged.
+// GroupKey returns the same key for two contexts if their outgoing metadata is the same, or differs
+// only in which informer it names. The key may hold a token, so it must never be logged.
 func GroupKey(ctx context.Context) string {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	if len(md) == 0 {
@@ -41,8 +40,8 @@ func requiresLeader(ctx context.Context) bool {
 	return len(values) > 0 && values[0] == rpctypes.MetadataHasLeader
 }
 
-// Engine returns the engine for the given [GroupKey], which ctx starts if there is none.
-// The mutex must be held.
+// Engine returns the engine for the given [GroupKey]. If there is none, it starts one whose streams
+// carry the values of ctx. The mutex must be held.
 func (p *Pool) Engine(ctx context.Context, key string) *engine.Engine {
 	g := p.groups[key]
 	if g == nil {

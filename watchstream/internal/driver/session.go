@@ -17,16 +17,16 @@ import (
 const (
 	// progressTick is the period of [engine.Stream.Tick], and that of etcd's catch-up loop.
 	progressTick = 100 * time.Millisecond
-	// sendGrace is how long Recv has to say why a Send failed.
+	// sendGrace is how long to wait, after Send has failed, for Recv to return the real reason.
 	sendGrace = time.Second
-	// maxHold is how long the catch-up stream waits for a consumer that is catching up, before it
-	// pauses it again. After waiting in vain it does not wait for four times as long.
+	// maxHold is how long the catch-up stream's receiver waits for a consumer to make room, before it
+	// pauses that watch again. If a wait was in vain, it does not wait at all for the next 4*maxHold.
 	maxHold = 50 * time.Millisecond
 )
 
-// session is the life of one gRPC stream: a receiver that waits for nothing but Recv,
-// and a sender that alone calls Send. Neither ever waits for the other, which is why
-// the server cannot wedge them by waiting for both.
+// session is the life of one gRPC stream. It has a receiver, which waits for nothing but Recv, and a
+// sender, which alone calls Send. Neither ever waits for the other, so a server that stops reading
+// until it has been read cannot deadlock them.
 type session struct {
 	number uint64
 	cancel context.CancelCauseFunc // nil between two sessions
@@ -39,8 +39,9 @@ type session struct {
 
 // runSession opens a gRPC stream after delay, and returns what ended it.
 //
-// Opening has no time limit of its own. etcd goes on with a login that is given up, so
-// only health, which sees whether the member is merely slow, may do that.
+// Opening has no time limit of its own. etcd keeps working on a login even after the client has given
+// up, so a timeout would only add load. Package health, which can tell a slow member from a dead one,
+// decides when to give up.
 func (s *stream) runSession(delay time.Duration) (opened bool, err error) {
 	ctx, cancel := context.WithCancelCause(s.ctx)
 	var sender sync.WaitGroup
@@ -88,7 +89,8 @@ func (s *stream) receive(from pb.Watch_WatchClient) error {
 	}
 }
 
-// offer gives resp to the engine, unless that would pause a watch and is not forced.
+// offer gives resp to the engine and reports true. If resp would pause a watch that is catching up,
+// and force is not set, it reports false instead.
 func (s *stream) offer(resp *pb.WatchResponse, force bool) bool {
 	s.pool.mu.Lock()
 	defer s.pool.mu.Unlock()
@@ -110,10 +112,10 @@ func (s *stream) hold(resp *pb.WatchResponse) bool {
 	return false
 }
 
-// send returns nil when ctx ends.
+// send is the sender's loop. It returns the error of a Send, or nil when ctx ends.
 func (s *stream) send(ctx context.Context, to pb.Watch_WatchClient) error {
 	var requests []wire.Request
-	var tick <-chan time.Time // nil unless one is on its way
+	var tick <-chan time.Time // nil unless a tick is scheduled
 	for {
 		var needsTick bool
 		s.locked(func() {

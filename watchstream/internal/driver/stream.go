@@ -19,8 +19,8 @@ const (
 	maxBackoff = time.Second
 )
 
-// stream is the [engine.Driver] of an [engine.Stream]. It runs one session after
-// another, until the engine stops it or an error comes that no other would mend.
+// stream is the [engine.Driver] of an [engine.Stream]. It runs one session after another, until the
+// engine stops it or it meets an error that a new session would not cure.
 type stream struct {
 	pool           *Pool
 	ctx            context.Context
@@ -32,9 +32,10 @@ type stream struct {
 	// Only the stream's own goroutine uses these.
 	seat  *members.Seat
 	retry backoff.Backoff
-	// failures counts the sessions in a row that did not last, and learners those that met one.
+	// failures counts the sessions in a row that ended soon after they began. learners counts the
+	// sessions in a row that a learner refused.
 	failures, learners int
-	// staleToken is set until a stream that replaces one whose token was refused has opened.
+	// staleToken is set if this stream replaces one whose token was refused, until it has opened.
 	staleToken bool
 
 	// Guarded by pool.mu.
@@ -57,7 +58,7 @@ func newStream(values context.Context, p *Pool, core *engine.Stream) *stream {
 		failures:       core.Attempt(),
 		staleToken:     core.Attempt() > 0,
 	}
-	for range min(s.failures-2, 16) { // it carries on from the streams that it replaces
+	for range min(s.failures-2, 16) { // continue the backoff of the streams that it replaces
 		s.retry.Next()
 	}
 	return s
@@ -77,7 +78,7 @@ func (s *stream) Established() {
 	s.core.Link.Addr = s.addr
 	s.become(report.Connected, nil)
 	if st := s.status(); st.Head < st.History.Revision {
-		s.seat.Alert() // a rollback can be proved only until new writes have made up for it
+		s.seat.Alert() // check for a rollback now, before new writes raise the revision and hide it
 	}
 }
 
@@ -153,7 +154,7 @@ func (s *stream) survives(err error, opened bool) bool {
 	}
 	s.learners = 0
 	if size, ok := wire.Oversized(err); ok {
-		// If it can be told which watch the request was for, only that one has to end.
+		// If the engine can tell which watch the request was for, only that watch has to end.
 		var found bool
 		s.locked(func() { found = s.core.RejectOversized(size, err) })
 		return found
@@ -163,7 +164,7 @@ func (s *stream) survives(err error, opened bool) bool {
 
 func (s *stream) reconnect(cause error, moving bool) {
 	s.pool.counters.Reconnects++
-	if moving || s.state != report.Stalled { // one more failure is no news of a stalled stream
+	if moving || s.state != report.Stalled { // a stalled stream that fails again is still stalled
 		s.become(report.Reconnecting, cause)
 	}
 	s.session = session{number: s.session.number}

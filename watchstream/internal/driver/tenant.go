@@ -61,7 +61,7 @@ func (s *stream) diagnosed(o health.Order) {
 		if connected {
 			s.become(report.Connected, nil)
 		}
-	case connected != (o.Symptom == health.Unconnected): // or else the order is out of date
+	case connected != (o.Symptom == health.Unconnected): // otherwise the stream has connected or broken since the order was made
 		s.become(report.Stalled, fmt.Errorf("%w, and no endpoint is better", symptomError(o.Symptom)))
 	}
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// maxTokenRefusals is how many new streams are tried for a watch whose token is
-// refused, where it is not known that a new stream brings a new token.
+// maxTokenRefusals is how many new streams are tried for a watch whose token is refused. It applies to
+// a client without a password, for which a new stream may bring no new token.
 const maxTokenRefusals = 3
 
 // idPolicy is what a server does with the ids that we choose.
@@ -23,7 +23,8 @@ const (
 	ignored // as by etcd 3.3
 )
 
-// repeats reports whether r cannot be the answer to c, and so is an earlier one again.
+// repeats reports whether r cannot be the answer to c, which makes it a duplicate of an earlier
+// answer.
 func (conn *connection) repeats(r *pb.WatchResponse, c create) bool {
 	return !wire.Refused(r) && (conn.byID.Get(r.WatchId) != nil || (conn.ids == echoed && c.id != r.WatchId))
 }
@@ -51,7 +52,7 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	}
 	f := c.feed
 	if f == nil {
-		f = &feed{stream: s} // should the server make this watch, it is cancelled like any unwanted one
+		f = &feed{stream: s} // if the server makes this watch, it is cancelled like any other that nobody wants
 	}
 	if wire.Refused(r) {
 		s.demote(f)
@@ -68,11 +69,12 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	s.created(f, c, h)
 	s.seatPassengers(c.feed != nil && conn.ids == echoed, h)
 	if f.size == 0 && f.state == live {
-		conn.progress.need = due // for older feeds to board it, or else to drop it
+		conn.progress.need = due // on progress, older feeds board it, or else it is dropped
 	}
 }
 
-// takeCreate removes the oldest create in flight, whose feed is gone until it is dealt with.
+// takeCreate removes the oldest create in flight. Its feed is in the state gone until the caller gives
+// it another.
 func (s *Stream) takeCreate() create {
 	c := s.conn.inflight.Pop()
 	if c.feed != nil {
@@ -112,7 +114,8 @@ func (s *Stream) refused(f *feed, c create, reason string, h wire.Header) {
 			e.requeue(s.takeCreate().feed, watched)
 		}
 	case c.purpose == barrier && !wire.Denied(ending.Err):
-		// It may be the id that was refused, in other words. A create of its own will tell.
+		// This may be a refusal of the duplicate id, in words that we do not know. An ordinary create
+		// will tell.
 		s.conn.noBarriers = true
 		e.requeue(f, measured)
 	default:
@@ -137,7 +140,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 		e.drop(f)
 		return
 	case c.purpose == fromCursor:
-	case f.from != now && h.Revision > f.from: // the store has moved on, which conn.head now shows
+	case f.from != now && h.Revision > f.from: // it asked for the present, but would miss revisions: ask again from its cursor
 		s.cancel(f)
 		f.createdAt = never
 		e.requeue(f, measured)
@@ -145,7 +148,8 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	case h.Revision > 0:
 		f.from, cursor = now, h.Revision
 	case c.head > 0:
-		// Some releases of kine give no revision. An earlier one loses nothing.
+		// Some releases of kine, which serves etcd's API from SQL, give no revision here. Starting from
+		// an earlier one loses nothing.
 		cursor = c.head
 	}
 	if s.open(f, h); s.failure != nil {
@@ -155,7 +159,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	p := &s.conn.progress
 	p.reached, p.oldest = min(p.reached, f.cursor), min(cmp.Or(p.oldest, f.cursor), f.cursor)
 	if (f.cursor < f.createdAt && (s.shares() || s != e.live)) || (f.hasRiders() && f.subscribers.Empty()) {
-		s.conn.progress.need = due // only progress shows that a quiet feed has caught up, or moves riders
+		s.conn.progress.need = due // without progress, a quiet feed is not seen to catch up, and riders do not move
 	}
 	s.shed(f)
 	s.settle(f)
@@ -167,7 +171,7 @@ func (s *Stream) open(f *feed, h wire.Header) {
 	e.tokenRefusals = 0
 	e.permitted(f.spec)
 	s.walkWithRiders(f, func(sub *Subscriber) {
-		sub.cursor = sub.position() // the feed's cursor may go back to its member's revision
+		sub.cursor = sub.position() // keep it, as the feed's cursor is about to be set, and a member that lags can lower it
 		if !sub.opened {
 			sub.opened = true
 			if sub.cursor == now && h.Revision > 0 {

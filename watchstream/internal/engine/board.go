@@ -6,18 +6,20 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// A new feed boards a host behind a barrier for the host's whole range. A user who may read that
-// may read any part, so one barrier serves all the feeds that wait when it is sent. They follow
-// it as passengers: creates in flight for which nothing is sent.
+// To board is to become a rider. A new feed boards by way of a barrier (see share.go) for the host's
+// whole range. A user who may read that range may read any part of it, so one barrier serves all the
+// feeds that are waiting when it is sent. They are queued behind it as passengers: they count as
+// creates in flight, but nothing is sent for them.
 //
-// A feed that is live by itself boards when progress has brought it level with the host.
+// A feed that already has its own watch on the server boards once progress has brought it level with
+// the host.
 
-// hostVisits is how many visits a host must have lasted before feeds that were there first board
-// it. Otherwise a short watch of a wide range would cost the server a cancel and a create for
-// each. It doubles whenever riders have had to leave a host, in case that is a habit.
+// hostVisits is how many visits a host must have lasted before older feeds board it. Otherwise a brief
+// watch of a wide range would cost the server a cancel and a create for each of them. The number
+// doubles each time riders have had to leave a host, in case that keeps happening.
 func (conn *connection) hostVisits() uint32 { return 2 << min(conn.evictions, 8) }
 
-// hostFor returns a feed that f could ride on and that accept agrees to, or nil. It is creating or live.
+// hostFor returns a creating or live feed that f could ride on and that accept agrees to, or nil.
 func (s *Stream) hostFor(f *feed, accept func(*node) bool) (host *feed) {
 	s.conn.hosts.root.holding(f.spec.Start(), func(n *node) bool {
 		if n.feed.spec != f.spec && s.engine.covers(&n.feed.spec, f.spec) && accept(n) {
@@ -28,7 +30,7 @@ func (s *Stream) hostFor(f *feed, accept func(*node) bool) (host *feed) {
 	return host
 }
 
-// sharedPrefixFor returns the spec of the feed that the engine is to keep for f, if there is one.
+// sharedPrefixFor returns the shared prefix that f could ride on, if there is one.
 func (s *Stream) sharedPrefixFor(f *feed) (wire.Spec, bool) {
 	for _, prefix := range s.engine.config.SharedPrefixes {
 		denied := slices.Contains(s.conn.denied, prefix.Key)
@@ -39,7 +41,8 @@ func (s *Stream) sharedPrefixFor(f *feed) (wire.Spec, bool) {
 	return wire.Spec{}, false
 }
 
-// keeps reports whether f is to stay for its riders, though no caller wants it.
+// keeps reports whether f is for a shared prefix. Such a feed stays for its riders, even with no
+// subscriber of its own.
 func (s *Stream) keeps(f *feed) bool {
 	spec := f.spec
 	spec.PrevKV = false
@@ -50,8 +53,9 @@ func (s *Stream) mayBoard(f *feed) bool {
 	return s.shares() && s.takesBarriers() && s == s.engine.live && !f.hasRiders()
 }
 
-// embark makes f a passenger if it has a host, or can be given one, and reports whether it did.
-// last is the host of the create that this Take sent last, if that will do for f too.
+// embark makes f a passenger if it has a host or can be given one, and reports whether it did. *last
+// is the host named by the latest request in buf, if any. If f has the same host, it needs no barrier
+// of its own.
 func (s *Stream) embark(buf *[]wire.Request, f *feed, last **feed) bool {
 	if !s.mayBoard(f) || f.origin != watched || s.purposeOf(f) != fromPresent {
 		return false
@@ -76,8 +80,9 @@ func (conn *connection) hasPassenger() bool {
 	return conn.inflight.Len() > 0 && conn.inflight.Front().purpose == passenger
 }
 
-// seatPassengers deals with those behind a create that was answered at the revision in h.
-// Unless that showed the user's permission, each is created by itself.
+// seatPassengers deals with the passengers behind a create that was answered at the revision in h. If
+// the answer showed that the user may read the host's range, they board. If not, each is created by
+// itself.
 func (s *Stream) seatPassengers(permitted bool, h wire.Header) {
 	for s.conn.hasPassenger() && !s.over() {
 		c := s.takeCreate()
@@ -119,8 +124,9 @@ func (s *Stream) regroup(f *feed) {
 	}
 }
 
-// evicts reports whether the riders of f are to be handed over: to another stream, or to feeds
-// of their own, so that they do not keep a busy range flowing that nobody wants.
+// evicts reports whether the riders of f must leave it. They go to another stream if this one is being
+// emptied. They get feeds of their own if nobody wants the host any more, so that they do not keep its
+// whole range flowing.
 func (s *Stream) evicts(f *feed) bool {
 	e := s.engine
 	unwanted := f.subscribers.Empty() && (!s.keeps(f) || s.primaryOf(f) != f)

@@ -1,13 +1,23 @@
 // Package engine is the state machine behind a Watcher. It has no goroutines, I/O
 // or clock: calls and responses go in, and requests and deliveries come out.
 //
-// A [Subscriber] is one Watch call. A feed is one watch on the server. Opening,
-// sharing, pausing and resuming are all the same step: attach a subscriber to a
-// feed at a cursor, the last revision that it has no further need of.
+// These words are used throughout:
 //
-// All engines that share a [Config] must be called under one mutex. They call their
-// [Host], [Driver] and [Sink] under it too, so those must neither block nor call back.
-// No pass holds it for long: see Config.Rest.
+// A [Subscriber] is one Watch call, and its [Sink] takes its responses. A feed is a set of subscribers
+// that ask for the same thing, which makes them twins. A feed is one watch on the server, unless it is
+// a rider: one that takes its events from a wider feed, its host. A [Stream] is the feeds that share a
+// gRPC stream.
+//
+// A cursor is the last revision that a subscriber or a feed has no further need of. Opening, sharing,
+// pausing and resuming are all the same step: attach a subscriber to a feed at a cursor.
+//
+// A probe is a create request that every server refuses. It shows that the stream works, and the
+// store's revision. A visit is a call of [Stream.Probe] or [Stream.Refresh], about every 5 s. Counting
+// visits is how the engine measures long times.
+//
+// All engines that share a [Config] must be called under one mutex. They call their [Host], [Driver]
+// and [Sink] under it too, so those must neither block nor call back. A pass, which is a loop over
+// many feeds or subscribers, releases the mutex from time to time: see Config.Rest.
 package engine
 
 import (
@@ -22,8 +32,9 @@ import (
 type Config struct {
 	// Share lets identical watches use one feed.
 	Share bool
-	// SharedPrefixes are ranges for which the engine keeps a feed of its own while any watch lies
-	// inside, widest first. PrefixDenied is told of each that the user turns out not to be permitted.
+	// SharedPrefixes are ranges, widest first. While any watch lies inside one, the engine keeps a feed
+	// for the whole of it. PrefixDenied is called with each that the user turns out not to be allowed
+	// to read.
 	SharedPrefixes []wire.Spec
 	PrefixDenied   func(prefix string)
 	// HasPassword says that every new stream logs in afresh, so that a refused
@@ -34,7 +45,8 @@ type Config struct {
 
 	// MaxEventSize is the size above which an event ends its watch, or 0 for no limit.
 	MaxEventSize int
-	// Rest lets go of the mutex for a moment. A pass calls it after every Slice of watches or feeds.
+	// Rest releases the mutex for a moment. A pass calls it each time it has dealt with Slice
+	// subscribers or feeds.
 	Slice int
 	Rest  func()
 
@@ -73,14 +85,15 @@ type Engine struct {
 	tokenRefusals int
 
 	pauses pauses
-	// history is what the cursors refer to.
+	// history is the cluster, and the highest revision seen of it, that the cursors refer to.
 	history health.History
 	// readableKey is the key of a watch that the server permitted.
 	readableKey string
 
 	// progressCalls counts calls of RequestProgress.
 	progressCalls uint64
-	// untrustedProgress is the highest progress passed on that moved no cursor.
+	// untrustedProgress is the highest revision passed on from a server whose progress may overtake
+	// events. Such progress moves no cursor, but later notices must not go below it.
 	untrustedProgress int64
 }
 
@@ -89,12 +102,13 @@ func New(config *Config, host Host) *Engine {
 	return &Engine{config: config, host: host}
 }
 
-// Subscribe starts sub from the given revision, or from the present if that is 0.
-// From here on sink hears of it, until it ends or is cancelled.
+// Subscribe starts sub from the given revision, or from the present if that is 0. Its responses go to
+// sink until it ends or is cancelled.
 func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision int64) {
 	*sub = Subscriber{sink: sink, cursor: now, progressCalls: e.progressCalls}
 	if revision != 0 {
-		// A negative one is for the server to refuse: callers tell servers apart by how it does.
+		// A negative revision is left for the server to refuse, because some callers identify the server
+		// by how it does.
 		sub.cursor = max(revision, -1) - 1
 	}
 	e.count(+1)
@@ -102,7 +116,7 @@ func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision 
 	e.flush()
 }
 
-// Cancel removes sub without a word to its sink. It does nothing if sub has ended.
+// Cancel removes sub, and does not tell its sink. It does nothing if sub has ended.
 func (e *Engine) Cancel(sub *Subscriber) {
 	f := sub.feed
 	if f == nil {
@@ -110,7 +124,7 @@ func (e *Engine) Cancel(sub *Subscriber) {
 	}
 	onServer := f.state == creating || f.state == live
 	if carrier := f.carrier(); carrier.size == 1 {
-		carrier.sweep = noSweep // this cancel is one that the stock client sends too
+		carrier.sweep = noSweep // the stock client would send this cancel too, so it needs no sweep
 	}
 	e.move(sub, nil)
 	e.count(-1)
@@ -142,7 +156,8 @@ func (e *Engine) endAll(f *feed, ending Ending) {
 	}
 }
 
-// flush ends every public method, and acts on what that left behind.
+// flush is the last step of every exported method. It resumes paused feeds, wakes senders that have
+// work, and stops streams that have none.
 func (e *Engine) flush() {
 	e.config.steps = 0
 	e.admitRefills(false)
@@ -154,7 +169,7 @@ func (e *Engine) flush() {
 	}
 }
 
-// forget is the engine's half of stopping s.
+// forget removes a stream that has stopped.
 func (e *Engine) forget(s *Stream) {
 	e.retire(s)
 	e.streams = slices.DeleteFunc(e.streams, func(other *Stream) bool { return other == s })

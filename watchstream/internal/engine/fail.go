@@ -19,7 +19,7 @@ func (s *Stream) Fail(err error) {
 	}
 }
 
-// condemn leaves the stream nothing to do but to have its feeds abandoned.
+// condemn marks the stream as failed. The caller must then call abandonAll.
 func (s *Stream) condemn(err error) {
 	s.engine.retire(s)
 	s.failure = cmp.Or(s.failure, err)
@@ -32,8 +32,8 @@ func (s *Stream) abandonAll() {
 	}
 }
 
-// abandon ends the subscribers of f, which is gone, with the stream's failure. If that is a
-// change of cluster, those that have no cursor in the old one start again on a new stream.
+// abandon ends the subscribers of f, which is gone, with the stream's failure. If the cluster has
+// changed, those that have no cursor in the old cluster lose nothing, and start again on a new stream.
 func (s *Stream) abandon(f *feed) {
 	e, changed := s.engine, errors.Is(s.failure, health.ErrClusterChanged)
 	for sub := range f.everyone() {
@@ -60,7 +60,8 @@ func (s *Stream) observe(h wire.Header) bool {
 	return err == nil
 }
 
-// RolledBack says that the cluster no longer has the given history, which was the stream's.
+// RolledBack says that the cluster has lost the history was, which this stream had reported in its
+// status. Every watch that depends on that history ends with err.
 func (s *Stream) RolledBack(was health.History, err error) {
 	if e := s.engine; !s.over() && e.history.ClusterID == was.ClusterID && e.history.Revision >= was.Revision {
 		e.clusterChanged(err)
@@ -88,7 +89,8 @@ func (e *Engine) clusterChanged(err error) {
 // RejectOversized ends with err the watches whose create in flight has the given size, and
 // reports whether there are any. Call it just before [Stream.Disconnect].
 func (s *Stream) RejectOversized(size int, err error) (found bool) {
-	// The server reads in order, and would have answered all but the last few before it.
+	// The server reads requests in order, so the oversized one is among the first few that are
+	// unanswered.
 	for n := 0; n < s.conn.inflight.Len() && !s.over(); n++ {
 		if c := s.conn.inflight.At(n); c.feed != nil && c.purpose != probe && c.purpose != passenger && c.feed.spec.CouldHaveSize(size) {
 			s.engine.endAll(c.feed, Ending{Err: err})

@@ -8,8 +8,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// A feed goes from unsent through creating to live, and from anywhere to gone. If it still
-// has subscribers then, it is queued to begin again.
+// feedState says which list a feed is on. A feed goes from unsent through creating to live, and from
+// any state to gone. If it still has subscribers then, it is queued to begin again.
 type feedState uint8
 
 const (
@@ -27,11 +27,11 @@ type origin uint8
 const (
 	watched   origin = iota // a Watch call asked for it
 	forPrefix               // the engine keeps it for a shared prefix
-	measured                // and the server has since shown how far behind it is
-	displaced               // it was live on a stream that has no role, or is the catch-up stream
-	resumed                 // it was on the live stream, and stays there
+	measured                // as watched, but the server has since shown how far behind it is
+	displaced               // it was live, and must begin again on whichever stream suits it
+	resumed                 // it was on the live stream when that broke, and stays there
 	refill                  // it continues after a pause
-	newRefill               // and has yet to deliver, so it counts against maxRefills
+	newRefill               // a refill that has yet to deliver, and so counts against maxRefills
 )
 
 // never is createdAt for a feed that the server has yet to make.
@@ -42,41 +42,43 @@ type feed struct {
 	spec        wire.Spec
 	stream      *Stream
 	subscribers collection.WalkList[Subscriber, *Subscriber]
-	// deck is the one that it rides on, or else its own while it has riders.
+	// deck is its host's if it is a rider, its own if it has riders, and otherwise nil.
 	deck *deck
 
 	id int64
 	// from is the cursor that the feed was asked to start after, or now.
 	from int64
-	// cursor is from until the feed is live. Then every event above it is still to come.
+	// cursor equals from until the feed is live. After that, every event up to it has been delivered,
+	// and every later one is still to come.
 	cursor int64
 	// createdAt is the store's revision when the server made the watch.
 	createdAt int64
 	// progressBefore is how many progress requests were sent before the create.
 	progressBefore uint64
 
-	size   int32 // of its subscribers and its riders'
+	size   int32 // the number of its subscribers and of its riders' subscribers
 	state  feedState
 	origin origin
 	sweep  sweepState
 	// fragments is set on a refill of events that are large enough to be worth them.
 	fragments bool
-	// restarts counts those in a row that grpc-proxy has caused near the present.
+	// restarts counts how often in a row it was restarted near the present for fear of a skip: see
+	// proxyMaySkip.
 	restarts uint8
 }
 
 type feedList = collection.WalkList[feed, *feed]
 
-// Feeds are indexed by a hash, which is a fifth of the size of a spec. Whoever looks
-// one up compares the spec, so a collision costs only a chance to share.
+// Feeds are indexed by a hash of their spec, which takes a fifth of the memory. Every lookup compares
+// the spec too, so a collision only loses a chance to share.
 var seed = maphash.MakeSeed()
 
 func hash(s wire.Spec) uint64 { return maphash.Comparable(seed, s) }
 
 func (f *feed) unsentKey() uint64 { return hash(f.spec) + uint64(f.from) }
 
-// feedFor returns a feed that will start after from. Subscribers that ask for the
-// same before the create is sent get the same feed, since theirs is the same request.
+// feedFor returns a feed that will start after from. Subscribers that ask for the same thing before
+// its create is sent get the same feed, since they would send the same request.
 func (e *Engine) feedFor(spec wire.Spec, from int64) *feed {
 	wish := feed{spec: spec, from: from, cursor: from, createdAt: never}
 	s := e.home(&wish)
@@ -202,8 +204,8 @@ func (s *Stream) unlist(f *feed) {
 	s.disinherit(f)
 }
 
-// requeue has f, which is gone, begin again where the last of its subscribers needs it.
-// They stay on it, so that this takes no longer for a million of them than for a few.
+// requeue has f, which is gone, begin again at the lowest cursor of its subscribers. They stay
+// attached to it, so this takes no longer for a million of them than for a few.
 func (e *Engine) requeue(f *feed, why origin) {
 	switch {
 	case f.size == 0:
@@ -221,7 +223,7 @@ func (e *Engine) requeue(f *feed, why origin) {
 }
 
 func (e *Engine) restart(f *feed) {
-	if int(f.size) <= e.config.Slice { // the others may all have joined since the feed's cursor last moved
+	if int(f.size) <= e.config.Slice { // few enough to check, and they may all be ahead of the feed's cursor
 		lowest := int64(math.MaxInt64)
 		for sub := range f.everyone() {
 			lowest = min(lowest, sub.position())

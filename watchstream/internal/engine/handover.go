@@ -8,15 +8,16 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// A hand-over moves the subscribers of a live feed to another stream with no gap and no
-// risk. The feed gets an heir: a subscriber of the engine's own, which watches the same
-// from the present on the other stream, and holds what it is given. Once the old feed
-// has reached the revision at which the heir began, the subscribers take its place.
+// A hand-over moves the subscribers of a live feed to another stream without a gap. The feed gets an
+// heir: a subscriber of the engine's own, which watches the same range on the other stream, from the
+// present, and holds the batches that it gets. Once the old feed has reached the revision at which the
+// heir began, its subscribers are given what the heir holds, and move to the heir's feed.
 //
 // No history is read, so none can have been compacted. If the server refuses the heir,
 // the subscribers stay where they are.
 
-// An heir holds no more than this many batches and bytes. Past that it begins later.
+// An heir holds at most this many batches and bytes. Beyond that it drops the oldest, and its start
+// moves up.
 const (
 	maxHeld      = 1024
 	maxHeldBytes = 4 << 20
@@ -28,7 +29,7 @@ type heir struct {
 	// of is the feed that it is to replace, which is live on the stream old.
 	of  *feed
 	old *Stream
-	// held has every batch after the revision start, which is now until the heir is open.
+	// held has every batch after the revision start. Until the heir is open, start is the constant now.
 	start int64
 	held  collection.FIFO[*batch.Batch]
 	bytes int64
@@ -52,8 +53,8 @@ func (h *heir) Full() bool { return false }
 
 func (h *heir) Progress(wire.Header, uint64) bool { return true }
 
-// End leaves the heir in its place, so that the server is not asked again, unless it only
-// fell behind a compaction.
+// End keeps the ended heir on record, so that the server is not asked again for what it refused. An
+// heir that only fell behind a compaction is forgotten, and a new one is tried.
 func (h *heir) End(e Ending) {
 	h.held = collection.FIFO[*batch.Batch]{}
 	if e.CompactRevision != 0 {
@@ -62,8 +63,8 @@ func (h *heir) End(e Ending) {
 	}
 }
 
-// HandOver retires the stream, and passes its watches to the one that takes its place.
-// It may be called again, to hurry it.
+// HandOver retires the stream, and passes its watches to the one that takes its place. Calling it
+// again speeds up a hand-over that is under way.
 func (s *Stream) HandOver() {
 	if !s.over() && s.conn.dialect == wire.Etcd {
 		s.engine.retire(s)
@@ -72,8 +73,8 @@ func (s *Stream) HandOver() {
 	}
 }
 
-// leave starts the hand-over of a retired stream. Where progress cannot be trusted, a feed
-// can leave only with an event, and gets its heir then.
+// leave starts the hand-over of a retired stream. If the server's progress cannot be trusted, only an
+// event shows how far a feed has got, so each feed gets its heir when its next event comes.
 func (s *Stream) leave() {
 	s.leaving = true
 	if s.conn.dialect == wire.Etcd {
@@ -131,8 +132,8 @@ func (s *Stream) passOn(f *feed) bool {
 	return !f.subscribers.Empty() && s.handOver(f)
 }
 
-// handOver gives f an heir, and moves its subscribers if that is ready. It reports false if
-// the heir has come to nothing.
+// handOver gives f an heir, and moves its subscribers if the heir is ready. It reports false if the
+// heir has ended.
 func (s *Stream) handOver(f *feed) bool {
 	h := s.heirOf(f)
 	if h.sub.feed == nil {

@@ -7,8 +7,9 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// index finds the feeds whose range holds a key, in time that grows with the logarithm of their
-// number and with the matches. It is a treap in the order of specs, of which no two are equal.
+// index finds the feeds whose range holds a key. That takes time in proportion to the logarithm of the
+// number of feeds, plus the number of matches. It is a treap ordered by spec, and no two of its specs
+// are equal.
 type index struct{ root *node }
 
 type node struct {
@@ -17,7 +18,7 @@ type node struct {
 	// farthest is the spec in this subtree whose range reaches farthest.
 	farthest *wire.Spec
 	priority uint32
-	// since is for the owner of the index.
+	// since is the visit at which a host was added. The index itself does not use it.
 	since uint32
 }
 

@@ -2,9 +2,10 @@ package engine
 
 import "iter"
 
-// A long pass calls Config.Rest between slices, and anything may happen meanwhile, except that
-// its own stream gets another response or a new connection. So a pass holds nothing across a
-// step but its place in a [collection.WalkList], and checks again whatever else it relies on.
+// A long pass calls Config.Rest between slices, which releases the mutex. Anything may happen
+// meanwhile, except that the pass's own stream gets another response or a new connection. So across a
+// step, a pass may rely only on its place in a [collection.WalkList], and must check everything else
+// again.
 
 // pace counts one step of a pass, and rests after each slice of them.
 func (e *Engine) pace() {
@@ -14,7 +15,8 @@ func (e *Engine) pace() {
 	}
 }
 
-// paced is a pass that gives up if s fails, as that takes over all of its feeds.
+// paced makes a pass of a loop over all. It stops early if s fails, as the failure then deals with all
+// its feeds.
 func paced[T any](s *Stream, all iter.Seq[T]) iter.Seq[T] {
 	return func(yield func(T) bool) {
 		for v := range all {
@@ -38,7 +40,7 @@ func (s *Stream) walk(f *feed, do func(*Subscriber)) {
 	}
 }
 
-// walkWithRiders goes on to the subscribers of the riders of f.
+// walkWithRiders is walk for f and for each of its riders.
 func (s *Stream) walkWithRiders(f *feed, do func(*Subscriber)) {
 	if s.walk(f, do); f.hasRiders() {
 		for rider := range f.deck.riders.All() {

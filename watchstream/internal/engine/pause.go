@@ -9,12 +9,13 @@ import (
 )
 
 const (
-	// maxRefills is how many feeds may be resuming after a pause at once. Each makes
-	// the server read history under its store's lock.
+	// maxRefills is how many refills may be starting at once. A refill is a feed that continues after a
+	// pause, and each makes the server read history under its store's lock.
 	maxRefills = 64
-	// maxDroppedProgress is how many progress requests in a row the catch-up stream may drop
-	// before refills are admitted only just after a request. Without an answer,
-	// no quiet feed could leave that stream.
+	// maxDroppedProgress is how many progress requests in a row may go unanswered on the catch-up
+	// stream before refills are held back. etcd answers none while a refill catches up, and no quiet
+	// feed can leave that stream without an answer. From then on, refills start only just after a
+	// request has been sent.
 	maxDroppedProgress = 3
 	// minFragmentedEvent is the mean size of events from which a refill asks for fragments, to
 	// keep within the budget. etcd's time for a fragment is quadratic in its number of events.
@@ -27,7 +28,7 @@ type pauses struct {
 	// ready are parked feeds whose subscriber wants to go on. Some may be gone.
 	ready collection.FIFO[*feed]
 	slots int
-	// closed is positive while the parked are being ended, and none may go on.
+	// closed is positive while the parked feeds are being ended. None may resume meanwhile.
 	closed int
 }
 
@@ -52,8 +53,8 @@ func (e *Engine) unpark(f *feed) {
 	f.state = gone
 }
 
-// Resume says that the sink of sub can take what it refused. It reports whether that
-// was a batch, so that sub was paused and now continues from its cursor.
+// Resume says that the sink of sub has room again. If the sink had refused a batch, sub continues from
+// its cursor and Resume reports true. If it had refused only a progress notice, another is requested.
 func (e *Engine) Resume(sub *Subscriber) (paused bool) {
 	f := sub.feed
 	switch {
@@ -69,8 +70,9 @@ func (e *Engine) Resume(sub *Subscriber) (paused bool) {
 	return paused
 }
 
-// admitRefills is told if a progress request has just gone out, which no refill can now get
-// ahead of. So refills go on even if something else is what keeps progress from being answered.
+// admitRefills starts the refills that there is room for. justAsked says that a progress request has
+// just been sent, so that no refill can get ahead of it. Refills are always admitted then, which keeps
+// them going even if something else is why progress goes unanswered.
 func (e *Engine) admitRefills(justAsked bool) {
 	p := &e.pauses
 	if p.ready.Len() == 0 || p.closed > 0 || (!justAsked && e.catchUp != nil && e.catchUp.starvesProgress()) {
@@ -93,8 +95,9 @@ func (s *Stream) starvesProgress() bool {
 // catchingUp reports whether f is a refill that may have history left to deliver.
 func (f *feed) catchingUp() bool { return f.origin >= refill && f.cursor < f.createdAt }
 
-// freeSlot is called with a feed's first batch, and when it is dropped. One of the two
-// happens to every refill, because the batch that was refused is still to come.
+// freeSlot stops f counting against maxRefills. It is called when a feed gets its first batch, and
+// when it is dropped. One of the two happens to every refill, because the batch that was refused is
+// still to come.
 func (e *Engine) freeSlot(f *feed) {
 	if f.origin == newRefill {
 		f.origin = refill
@@ -102,9 +105,9 @@ func (e *Engine) freeSlot(f *feed) {
 	}
 }
 
-// WouldPause reports whether receiving r now would pause a watch that is catching up after
-// a pause, on a stream where a short wait holds up no live feed and no Watch call. The server
-// sends the rest of that catch-up regardless, and all of it would be fetched again.
+// WouldPause reports whether r would pause a refill again, and the driver may wait a moment instead.
+// It may only if that holds up no live feed and no Watch call. Waiting is worth it because the server
+// sends the rest of the catch-up regardless, and after a pause all of that would be fetched again.
 func (s *Stream) WouldPause(r *pb.WatchResponse) bool {
 	e := s.engine
 	if s != e.catchUp || s.conn.creating > e.pauses.slots || len(r.GetEvents()) == 0 {

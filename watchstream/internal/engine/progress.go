@@ -7,10 +7,12 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// etcd answers a progress request only if every watch on the stream has caught up,
-// its answer does not name the request, and a later Created may overtake it. The
-// engine asks for its own sake too, and callers must not see that. So for each answer
-// it works out which feeds the answer covers, and which callers it is fresh enough for.
+// Three things about etcd make progress hard. It answers a progress request only if every watch on the
+// stream has caught up. Its answer does not name the request. And the answer to a later create may
+// overtake it.
+//
+// The engine also requests progress for its own needs, which callers must not see. So for each answer
+// it works out which feeds the answer covers, and for which callers it is recent enough.
 
 const (
 	// maxProgressPause is the most ticks between two requests that go unanswered.
@@ -29,13 +31,13 @@ const (
 	due            // ticks repeat the request until it is answered
 )
 
-// phase is where a round stands. A round serves the calls of RequestProgress that came
-// before it, and the next does not begin before it is over.
+// phase is how far a round has got. A round serves all calls of RequestProgress that came before it
+// began. Only one round runs at a time.
 type phase uint8
 
 const (
 	noRound       phase = iota
-	awaitingFloor       // which the answer to a create will give
+	awaitingFloor       // the answer to a create will give progress.floor
 	awaitingAnswer
 )
 
@@ -43,18 +45,20 @@ type progress struct {
 	// asked counts requests. Answers come in order, but some never do, so answered
 	// is only a lower bound on the number of the request that was last answered.
 	asked, answered uint64
-	// reached is a revision that every live feed's cursor has reached, unless an answer is due.
+	// reached is a revision that every live feed's cursor has reached. It may be too high while need is
+	// due.
 	reached int64
-	// oldest is one that they have reached in any case, or 0 if there has been no feed.
+	// oldest is a revision that they have all certainly reached, or 0 if there has been no feed.
 	oldest int64
 
 	need need
-	// wait is the number of ticks until the next repeat, and pause that after it.
+	// wait is the number of ticks until the request is repeated. pause is the wait after that, and
+	// grows.
 	wait, pause int
 
 	phase phase
-	// round is how many calls the latest round serves. Any answer at or above floor is
-	// fresh enough for them.
+	// round is the number of the last RequestProgress call that the latest round serves. Any answer at
+	// or above floor is recent enough for those calls.
 	round uint64
 	floor int64
 }
@@ -70,7 +74,8 @@ func (s *Stream) hurry() {
 	}
 }
 
-// sawAnswer takes the revision in the answer to a create that was sent in round.
+// sawAnswer takes the store's revision from the answer to a create, which was sent during the given
+// round, and requests progress if that was what it was waiting for.
 func (s *Stream) sawAnswer(round uint64, revision int64) {
 	switch p := &s.conn.progress; {
 	case p.phase == awaitingFloor && round == p.round:
@@ -83,7 +88,8 @@ func (s *Stream) sawAnswer(round uint64, revision int64) {
 	}
 }
 
-// covers reports whether an answer at revision speaks for the live feed f.
+// covers reports whether a progress answer at revision holds for the live feed f. It does not if the
+// server gave it before it had f.
 func (p *progress) covers(f *feed, revision int64) bool {
 	if revision > f.createdAt { // so the server had f when it answered
 		p.answered = max(p.answered, f.progressBefore+1)
@@ -112,8 +118,8 @@ func (e *Engine) RequestProgress() uint64 {
 // AwaitProgress includes sub, which has just subscribed, in an earlier call of [Engine.RequestProgress].
 func (sub *Subscriber) AwaitProgress(call uint64) { sub.progressCalls = call - 1 }
 
-// KeepProgressPrivate spares sub, which has just subscribed, all notices but those of
-// [Engine.RequestProgressFor].
+// KeepProgressPrivate leaves sub, which has just subscribed, out of [Engine.RequestProgress]. Only
+// [Engine.RequestProgressFor] reaches it.
 func (sub *Subscriber) KeepProgressPrivate() { sub.private, sub.progressCalls = true, math.MaxUint64 }
 
 // RequestProgressFor is [Engine.RequestProgress] for a subscriber whose progress is private.
@@ -251,8 +257,8 @@ func (s *Stream) serveRound(f *feed, h wire.Header, round uint64) {
 	})
 }
 
-// passOnProgress takes an answer that cannot be trusted to follow the events before
-// it. Only callers ask such a server, and they get what it says; no cursor moves.
+// passOnProgress takes an answer from a server whose progress may overtake events. The engine never
+// asks such a server for its own needs. Callers get the answer as it is, and no cursor moves.
 func (s *Stream) passOnProgress(h wire.Header) {
 	if !s.engine.admitUntrusted(h.Revision) {
 		return
@@ -283,7 +289,8 @@ func (s *Stream) feedProgress(f *feed, h wire.Header) {
 	s.settle(f)
 }
 
-// admitUntrusted keeps progress that moves no cursor from going back.
+// admitUntrusted reports whether progress that moves no cursor may be passed on. It may unless it goes
+// back.
 func (e *Engine) admitUntrusted(revision int64) bool {
 	if revision < e.untrustedProgress {
 		return false

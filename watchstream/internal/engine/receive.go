@@ -53,7 +53,7 @@ func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 	}
 }
 
-// cancelled takes the server's last word on f.
+// cancelled takes the response with which the server ends f.
 func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h wire.Header) {
 	s.conn.byID.Delete(r.WatchId)
 	if f.state != live {
@@ -67,13 +67,14 @@ func (s *Stream) cancelled(f *feed, r *pb.WatchResponse, h wire.Header) {
 	}
 	// etcd keeps a compacted watch, and answers no progress request, until it is cancelled.
 	s.queue.Cancel(f.id)
-	// A twin that is further on than the feed's start may have lost nothing.
+	// Only subscribers that needed a compacted revision end. A twin that is further on may have lost
+	// nothing.
 	lost := max(f.from, r.CompactRevision-2)
 	s.endUpTo(f, lost, Ending{Header: h.At(0), CompactRevision: r.CompactRevision, Reason: r.CancelReason})
 }
 
-// endUpTo ends the subscribers of f, which is gone, that are no further on than lost. The
-// others begin again.
+// endUpTo ends the subscribers of f, which is gone, whose position is at or below lost. The others
+// begin again.
 func (s *Stream) endUpTo(f *feed, lost int64, ending Ending) {
 	s.engine.unload(f)
 	lowest := int64(math.MaxInt64)
@@ -121,11 +122,13 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	s.delivering = nil
 }
 
-// vet returns the whole revisions before the first event that may not be delivered, and why not.
+// vet looks for the first event that may not be delivered. It returns the whole revisions before that
+// event, and the ending that it causes. If there is no such event, it returns them all.
 func (s *Stream) vet(f *feed, events []*mvccpb.Event, h wire.Header) ([]*mvccpb.Event, Ending) {
 	limit := s.engine.config.MaxEventSize
-	// etcd leaves out a previous value that it has compacted. Where that comes of a pause or a
-	// reconnect, the caller could not know that the key had one.
+	// etcd silently leaves out a previous value that it has compacted. If our own pause or reconnect is
+	// why the event comes so late, the watch must end, or the caller would think that the key had no
+	// value.
 	needsPrev := f.spec.PrevKV && f.origin >= displaced && f.cursor < f.createdAt && s.engine.history.ClusterID != 0
 	if limit == 0 && !needsPrev {
 		return events, Ending{}
@@ -147,12 +150,14 @@ func (s *Stream) vet(f *feed, events []*mvccpb.Event, h wire.Header) ([]*mvccpb.
 	return events, Ending{}
 }
 
-// proxyMaySkip reports whether events may be only the first batch of a catch-up through
-// grpc-proxy. The proxy takes that batch's header for its position, and if another client
-// watches the same range, it silently skips the rest. A new watch from the cursor does not.
+// proxyMaySkip reports whether events may be only the first batch of a catch-up through grpc-proxy.
+// The proxy takes the revision in that batch's header as its position. If another client watches the
+// same range, the proxy then silently skips the rest of the catch-up. Creating the watch again from
+// its cursor avoids that.
 //
-// The header is also ahead whenever other keys are being written. Near the present, a batch can
-// be cut short only by another client's catch-up, so there a few restarts in a row are enough.
+// The sign is a header that is ahead of the last event, but writes to other keys cause that too. Near
+// the present, only another client's catch-up can cut a batch short, so there the restarts stop after
+// a few in a row.
 func (s *Stream) proxyMaySkip(f *feed, events []*mvccpb.Event, h wire.Header) bool {
 	const revisionsPerBatch, maxRestarts = 1000, 3
 	viaProxy := s.conn.dialect == wire.Foreign && h.MemberID != 0

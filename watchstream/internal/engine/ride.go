@@ -10,10 +10,12 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// A feed whose range lies inside that of a live feed, its host, needs no watch on the server. It
-// is then a rider: it keeps its spec and its subscribers, takes its events from the host's, and
-// goes wherever the host goes. Whatever ends the host is the host's own affair, so its riders
-// are then unloaded, and each finds out from the server how it stands.
+// A feed whose range lies inside that of a live feed, its host, needs no watch on the server. It is
+// then a rider: it keeps its spec and its subscribers, takes its events from the host's, and goes
+// wherever the host goes.
+//
+// An error that ends the host may not apply to its riders. So they are unloaded: each becomes a feed
+// of its own again, and gets its own answer from the server.
 
 // deck is the riders of one host.
 type deck struct {
@@ -55,7 +57,8 @@ func (f *feed) everyone() iter.Seq[*Subscriber] {
 	}
 }
 
-// riderFor returns the rider of host with that spec, which must be given a subscriber at once.
+// riderFor returns the rider of f with that spec, and makes one if needed. The caller must give it a
+// subscriber at once.
 func (f *feed) riderFor(spec wire.Spec) *feed {
 	if f.deck == nil {
 		f.deck = &deck{host: f}
@@ -69,7 +72,8 @@ func (f *feed) riderFor(spec wire.Spec) *feed {
 	return rider
 }
 
-// alight takes a rider off its host, and leaves it gone, on the host's stream and at its cursor.
+// alight takes a rider off its host. That leaves it in the state gone, with the host's stream and
+// cursor.
 func (f *feed) alight() {
 	d := f.deck
 	host := d.host
@@ -90,9 +94,9 @@ const (
 	fewRiders = 512
 )
 
-// shed unloads the riders of f if they cannot wait for a hand-over. etcd keeps a quiet watcher
-// up to date beside one that is behind, but a rider is only as far on as its host, and shares
-// its risk of compaction. For many riders, the host is still the quicker way to catch up.
+// shed unloads the riders of f if they cannot wait for a hand-over. With a watch of its own, a quiet
+// key stays up to date even while a busy range falls behind. As a rider it lags with its host, and can
+// be compacted with it. But with more than fewRiders, catching up through the host is still quicker.
 func (s *Stream) shed(f *feed) {
 	if f.hasRiders() && s.withholdsCheckpoints() {
 		s.engine.unload(f)
@@ -104,7 +108,7 @@ func (s *Stream) shed(f *feed) {
 	// No hand-over ends without progress, which etcd withholds while a watcher is behind.
 	stuck := lags || s.conn.dialect != wire.Etcd || s.conn.progress.pause > 1
 	if f.subscribers.Empty() && stuck {
-		f.sweep = noSweep // which would fetch all that is queued, where the stock client's cancel does not
+		f.sweep = noSweep // a sweep would fetch all that is queued, which the stock client's cancel does not
 		s.engine.unload(f)
 	} else if lags && f.size <= fewRiders {
 		s.engine.unload(f)

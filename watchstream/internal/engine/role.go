@@ -12,8 +12,8 @@ import (
 // request while one of its watches is catching up. So the live stream takes nothing bulky: a
 // feed with history to fetch goes to the catch-up stream, and is handed over when it is done.
 //
-// A stream costs a password client a login. So one that is free changes its role rather than
-// have a second opened, and feeds that resume after a reconnect stay together.
+// For a client with a password, each new stream costs a login. So a stream that is free changes its
+// role to save opening another, and feeds that resume after a reconnect stay on one stream.
 
 const (
 	// maxLiveGap is how many revisions a feed on the live stream may start in the past. A watch
@@ -23,8 +23,8 @@ const (
 	lingerVisits = 4
 )
 
-// bulky reports whether f belongs on the catch-up stream. Where ids are the server's own,
-// nothing could be handed over from there.
+// bulky reports whether f belongs on the catch-up stream. Nothing does on a server that chooses its
+// own watch ids, since feeds cannot be handed back there.
 func (e *Engine) bulky(f *feed) bool {
 	switch {
 	case e.dialect < wire.OldEtcd || f.origin == resumed:
@@ -76,17 +76,18 @@ func (e *Engine) retire(s *Stream) {
 	}
 }
 
-// caughtUp makes a catch-up stream that has nothing left to fetch the live one, if there is none.
-// It must not be handing over, or its heirs could come back to it and keep its feeds alive.
+// caughtUp turns a catch-up stream with nothing left to fetch into the live stream, if there is none.
+// A stream that is handing over is left as it is: its heirs could come back to it, and keep its feeds
+// alive for ever.
 func (s *Stream) caughtUp() {
 	if e := s.engine; s == e.catchUp && e.live == nil && s.conn.heirs.Len() == 0 && s.conn.creating == 0 && s.queue.NextCreate() == nil {
 		e.live, e.catchUp = s, nil
 	}
 }
 
-// lapse retires a stream whose token has been refused. Its live feeds need no token. Moving
-// them would cost the server a create each, so the largest such stream stays as it is, and
-// only the others are handed over.
+// lapse retires a stream whose token has been refused. Its live feeds go on without a token, and
+// moving them would cost the server a create each. So the largest of the retired streams stays as it
+// is, and only the others are handed over.
 func (e *Engine) lapse(s *Stream) {
 	e.tokenRefusals++
 	e.retire(s)
@@ -100,7 +101,7 @@ func (e *Engine) lapse(s *Stream) {
 // wanted reports whether a stream without watches is to be kept.
 func (s *Stream) wanted() bool {
 	e := s.engine
-	// One stream outlasts paused watches, to notice a rollback for them.
+	// While any watch is paused, one stream stays open so that a rollback is still noticed.
 	if s == cmp.Or(e.live, e.catchUp) && !e.pauses.parked.Empty() {
 		return true
 	}

@@ -5,8 +5,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// maxTake is the most creates, and the most cancels, that one Take returns. Creates
-// go first, and the bound is what keeps them from doing so for ever.
+// maxTake is the most creates, and the most cancels, that one Take returns. Creates go first, so
+// without a bound they could hold back cancels for ever.
 const maxTake = control.Window / 2
 
 // firstID is not 1, so that a server that counts for itself cannot pass for one that echoes.
@@ -16,10 +16,10 @@ const firstID = 100
 type purpose uint8
 
 const (
-	probe       purpose = iota // to be refused. If it has a feed, that waits for the store's revision.
+	probe       purpose = iota // to be refused, which shows the store's revision. A feed may be waiting for that.
 	fromCursor                 // to make a watch with a start revision
 	fromPresent                // to make one without
-	barrier                    // to have the id of the feed's primary, or of a host, refused
+	barrier                    // to check permission without making a watch: see share.go
 	passenger                  // not sent: the answer to the create before it is its answer too
 )
 
@@ -58,7 +58,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 	for n := 0; n < maxTake && s.mayCreate() && s.queue.NextCreate() != nil; n++ {
 		f := s.queue.NextCreate()
 		s.dequeue(f)
-		if f.sweep != sweeping && s.engine.home(f) != s { // more is known of the store now
+		if f.sweep != sweeping && s.engine.home(f) != s { // what has been learnt of the store since puts it on another stream
 			s.engine.restart(f)
 		} else if !s.embark(&buf, f, &host) {
 			buf, host = append(buf, s.sendCreate(f)), nil
@@ -80,8 +80,8 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 	return buf
 }
 
-// sendable reports whether Take has anything beyond a connection's first probe,
-// which the driver takes unprompted.
+// sendable reports whether Take has a request to return. A connection's first probe does not count, as
+// the driver takes that without being woken.
 func (s *Stream) sendable() bool {
 	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 || len(s.conn.wanted) > 0 ||
 		(s.mayCreate() && (s.queue.NextCreate() != nil || s.wantsProbe())))
@@ -154,7 +154,8 @@ func (s *Stream) purposeOf(f *feed) purpose {
 	// with its start revision if the answer shows that the store has moved on.
 	case f.from == now || (c.dialect == wire.Etcd && f.from >= c.head):
 		return fromPresent
-	// A quiet stream's head may be long out of date, and hide how much there is to fetch.
+	// On a quiet stream, head may be long out of date and hide how much history there is to fetch.
+	// Probe first.
 	case f.origin == watched && f.from >= 0 && s == s.engine.live && !c.live.Empty() && c.dialect >= wire.OldEtcd && !c.probeLogged:
 		return probe
 	default:
@@ -162,8 +163,9 @@ func (s *Stream) purposeOf(f *feed) purpose {
 	}
 }
 
-// start returns the revision to ask for. An old etcd silently skips a delete at the very revision
-// that it has compacted, so a feed that continues there asks for one more, to be told.
+// start returns the revision to ask for. An old etcd silently skips a delete at the very revision that
+// it has compacted. So a feed that resumes on one starts a revision earlier, and gets a compaction
+// error instead.
 func (s *Stream) start(f *feed) int64 {
 	if s.conn.dialect == wire.OldEtcd && f.origin >= displaced && f.from > 0 {
 		return f.from

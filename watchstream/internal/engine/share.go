@@ -4,13 +4,14 @@ import "github.com/watchstream/etcdwatch/watchstream/internal/wire"
 
 // Twins come to share a feed in one of two ways.
 //
-// A feed that needs nothing from the past is sent as a barrier: a create that
-// repeats the id of its primary. etcd checks the permission, refuses the id, and
-// stamps the refusal with its revision, which is all that a joiner needs.
+// The first feed for a spec is its primary. A later one that needs no history is sent as a barrier: a
+// create that repeats the primary's id. etcd checks the user's permission, refuses the duplicate id,
+// and puts its revision in the refusal. That is all that the new subscribers need in order to join the
+// primary.
 //
-// Any other feed becomes a watch of its own, and merges once it has caught up.
+// Any other feed gets its own watch on the server, and merges into the primary once it has caught up.
 
-// primaryOf returns the feed that twins of f merge into, or nil. It is creating or live.
+// primaryOf returns the creating or live feed that has the same spec as f and takes its twins, or nil.
 func (s *Stream) primaryOf(f *feed) *feed {
 	if p := s.conn.primaries.Get(hash(f.spec)); p != nil && p.spec == f.spec {
 		return p
@@ -45,12 +46,12 @@ func (s *Stream) demote(f *feed) {
 	}
 }
 
-// join acts on a barrier that the server passed at the revision in h, for f to join p,
-// which may be nil.
+// join moves the subscribers of f to p, after a barrier has shown at the revision in h that they are
+// permitted. If p is nil or cannot take them, f is queued to be created by itself.
 func (s *Stream) join(f, p *feed, h wire.Header) {
 	if p != nil && p.state == live && (f.from == now || max(h.Revision, p.cursor) <= f.from) {
-		// Later events may have overtaken the answer. A joiner can do without them, as
-		// they were written while its Watch call was still running.
+		// Later events may have overtaken the answer. The new subscribers need not get those, as they
+		// were written before their Watch calls returned.
 		h.Revision = max(h.Revision, p.cursor)
 		if s.open(f, h); !s.over() {
 			f.cursor = max(f.cursor, h.Revision)
@@ -63,9 +64,9 @@ func (s *Stream) join(f, p *feed, h wire.Header) {
 	s.engine.requeue(f, measured) // whoever is left
 }
 
-// settle finds a place for the live feed f once it has caught up: on the live stream, and
-// there in its primary, or as the primary. Until then it would hold others back, and expose
-// its twins to compaction.
+// settle moves the live feed f to where it belongs once it has caught up: first to the live stream,
+// and there into its primary. If there is none, f becomes it. Any earlier, f would hold back the
+// others on that stream, and expose its twins to compaction.
 func (s *Stream) settle(f *feed) {
 	if f.state != live || f.cursor < f.createdAt || s.over() {
 		return

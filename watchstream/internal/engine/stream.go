@@ -17,8 +17,8 @@ type Driver interface {
 	Wake()
 	// Established says that a connection has answered its first probe.
 	Established()
-	// Stop says that the stream is over, with the error that ended its watches, if one did.
-	// Calls on it do nothing from now on.
+	// Stop says that the stream is over. cause is the error that ended its watches, or nil. From now
+	// on, calls on the [Stream] do nothing.
 	Stop(cause error)
 }
 
@@ -47,15 +47,15 @@ type Stream struct {
 	delivering *feed
 }
 
-// connection is what a stream knows that holds only for one gRPC stream. The zero
-// value is one on which nothing has been sent.
+// connection is the part of a stream's state that is valid only for one gRPC stream. The zero value is
+// a connection on which nothing has been sent.
 type connection struct {
 	dialect wire.Dialect
 	// head is the highest revision that the server has shown.
 	head    int64
 	usedIDs int64
 	ids     idPolicy
-	// noBarriers is set once the server has refused one in words that we do not know.
+	// noBarriers is set once the server has refused a barrier with a reason that we do not know.
 	noBarriers bool
 	// answers counts the responses that answered a create, and events those that had events.
 	answers, events uint64
@@ -63,7 +63,8 @@ type connection struct {
 	probeLogged   bool
 	skippedProbes int
 
-	// wantAnswer asks for a create to be sent: a probe, unless a feed's will do.
+	// wantAnswer asks for any create to be sent, for the sake of its answer. If no feed needs one, a
+	// probe is sent.
 	wantAnswer bool
 	// wantProgress asks for a progress request to be sent.
 	wantProgress bool
@@ -81,17 +82,20 @@ type connection struct {
 	visits, lastHost, evictions uint32
 	// denied has the shared prefixes that the user may not read.
 	denied []string
-	// wanted has those that are to be created for feeds that are live already.
+	// wanted has the shared prefixes that are to be created so that feeds that are already live can
+	// board them.
 	wanted    []wire.Spec
 	fragments map[int64][]*mvccpb.Event // the unfinished response of a live feed
 	progress  progress
 	// refreshes counts the calls of Refresh since the last checkpoint, if checkpoints are on.
 	refreshes int
 
-	// heirs has those of the live feeds, and bequests is how many more feeds are to get one.
+	// heirs has the heir of each feed that is being handed over. bequests is how many more feeds are to
+	// get one.
 	heirs    collection.Table[*feed, *heir]
 	bequests int
-	// sweeps may be on the control queue, and hold only for this connection.
+	// sweeps has the sweeps that may still be on the control queue. They are void once the connection
+	// ends.
 	sweeps []*feed
 }
 
@@ -110,8 +114,8 @@ func (s *Stream) Status(st *health.Status) {
 	st.Waiting, st.Feeds = c.inflight.Len() > 0, c.byID.Len()
 }
 
-// Probe makes the server say something, with its revision. A server that writes a line to
-// its log for every probe gets only one in probesPerNoisyProbe.
+// Probe makes the server answer, which shows that the stream works and gives the store's revision. A
+// server that logs a line for every probe is sent only one in probesPerNoisyProbe.
 func (s *Stream) Probe() {
 	c := &s.conn
 	if c.visits++; c.visits == c.lastHost+c.hostVisits() && c.hosts.root != nil && c.byID.Len() > 1 {
@@ -136,8 +140,9 @@ func (s *Stream) Probe() {
 // ReadableKey returns a key that the user may read, or "" if none is known.
 func (s *Stream) ReadableKey() string { return s.engine.readableKey }
 
-// DoubtReadableKey takes another feed's key for [Stream.ReadableKey], because a permission
-// that was revoked ends no watch.
+// DoubtReadableKey says that a read of [Stream.ReadableKey] was refused, and picks another feed's key.
+// etcd ends no watch when a permission is revoked, so a live feed is no proof that its key is still
+// readable.
 func (s *Stream) DoubtReadableKey() {
 	if f := s.conn.live.Rotate(); f != nil {
 		s.engine.permitted(f.spec)
@@ -185,8 +190,8 @@ func (s *Stream) Disconnect() {
 	e.flush()
 }
 
-// takeFeed makes one of the stream's feeds gone, without a request, and returns it
-// for its subscribers to be dealt with. It returns nil when there is none left.
+// takeFeed takes any one feed off the stream, without sending a request, and returns it in the state
+// gone. The caller deals with its subscribers. It returns nil when none is left.
 func (s *Stream) takeFeed(unsentToo bool) *feed {
 	if f := s.conn.live.Front(); f != nil {
 		s.unlist(f)

@@ -16,16 +16,16 @@ type Subscriber struct {
 	collection.Links[Subscriber]
 	sink Sink
 	feed *feed // nil once it has ended
-	// cursor filters events: none at or below it is delivered. Progress moves only
-	// the feed's cursor, so the place to resume from is position.
+	// cursor filters events: none at or below it is delivered. Progress moves only the feed's cursor,
+	// so to learn where the subscriber resumes, call position.
 	cursor int64
-	// progressCalls is how many of the engine's RequestProgress calls have been
-	// answered to this subscriber or were made before it began.
+	// progressCalls is the number of the last RequestProgress call that this subscriber is not owed a
+	// notice for, because it has had one or began later.
 	progressCalls uint64
 	opened        bool
 	// heir is set on the engine's own subscriber in a hand-over.
 	heir bool
-	// private is set if it is to get only the progress that is asked for it by name.
+	// private is set if only [Engine.RequestProgressFor] is to give it progress.
 	private bool
 }
 
@@ -55,7 +55,8 @@ func (sub *Subscriber) offer(b *batch.Batch) bool {
 
 // Sink takes what the engine has for one subscriber.
 type Sink interface {
-	// Open says that the server has the watch. It comes first and once, unless End does.
+	// Open says that the server has the watch. It is called once, before all else, unless End comes
+	// first.
 	Open(wire.Header)
 	// Deliver offers b.Events[from:], which it may keep but not edit. If it reports
 	// false, the subscriber is paused before them until [Engine.Resume].
