@@ -32,7 +32,7 @@ func put(t *testing.T, c *embedtest.Cluster, key, value string, n int) (revision
 }
 
 func drain(ch clientv3.WatchChan) {
-	for range ch { //nolint:revive // reading is all there is to do
+	for range ch {
 	}
 }
 

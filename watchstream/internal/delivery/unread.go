@@ -147,11 +147,12 @@ func (b *backlog) measure(now time.Duration) Unread {
 	defer b.mu.Unlock()
 	b.retireIfRead()
 	u, oldest := Unread{Events: b.events, Bytes: b.account.bytes}, b.inChannel.batch
-	if oldest != nil && len(b.mailbox.ch) > 0 {
+	switch {
+	case oldest != nil && len(b.mailbox.ch) > 0:
 		u.Events += b.inChannel.events
-	} else if b.runs.Len() > 0 {
+	case b.runs.Len() > 0:
 		oldest = b.runs.Front().first
-	} else {
+	default:
 		return Unread{}
 	}
 	u.Age = max(1, now-time.Duration(oldest.HeldSince.Load()))

@@ -64,3 +64,20 @@ func TestCheckpointsGoOnWhileEtcdWithholdsProgress(t *testing.T) {
 	}
 	require.Equal(t, []int64{rigStart + 1}, rider.checkpoints, "as far as its host's events have shown")
 }
+
+func TestARiderGetsItsOwnWatchOnAServerThatAllowsNoCheckpoints(t *testing.T) {
+	r := newRig(t)
+	r.config.Checkpoints = true
+	r.subscribe(wire.Spec{Key: "k", End: "l"}, 0)
+	r.serve()
+	r.watchWithCheckpoints("k/quiet")
+	s := r.streams[0]
+	require.NotContains(t, s.ids, "k/quiet")
+
+	s.Disconnect()
+	s.Take(nil)
+	s.refuse("mvcc: watcher range is empty") // as an old etcd answers the probe
+	clear(s.taken)
+	r.serve()
+	require.Contains(t, r.streams[len(r.streams)-1].ids, "k/quiet")
+}
