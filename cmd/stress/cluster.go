@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
-	"github.com/watchstream/etcdwatch/cmd/stress/internal/report"
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/target"
 )
 
@@ -115,7 +115,7 @@ func askPassword(ctx context.Context, user string) (string, error) {
 	if err != nil {
 		return "", missing
 	}
-	fmt.Fprintf(os.Stderr, "Password for %s: ", report.Printable(user))
+	fmt.Fprintf(os.Stderr, "Password for %s: ", terminal.Printable(user))
 	defer fmt.Fprintln(os.Stderr)
 	typed := make(chan []byte, 1)
 	go func() {

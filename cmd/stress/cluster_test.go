@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/target"
 	"github.com/watchstream/etcdwatch/embedtest"
 )
@@ -118,16 +119,16 @@ func TestARealClusterGetsNoLoadAfterARefusal(t *testing.T) {
 		code int
 		args []string
 	}{
-		"already holds keys":           {exitBadArguments, []string{"--prefix", userPrefix + "taken/"}},
-		"may not read and write":       {exitBadArguments, []string{"--prefix", "/bob/"}},
-		"invalid user ID or password":  {exitNoConnection, []string{"--password", "wrong-" + password}},
-		"give --user":                  {exitBadArguments, []string{"--user", "", "--password", ""}},
-		"unknown authority":            {exitNoConnection, []string{"--cacert", ""}},
-		"certificate":                  {exitNoConnection, []string{"--cert", "", "--key", ""}},
-		"if the server uses TLS":       {exitNoConnection, []string{"--cacert", "", "--cert", "", "--key", ""}},
-		"--report":                     {exitBadArguments, []string{"--report", t.TempDir()}},
-		"holds no PEM certificate":     {exitBadArguments, []string{"--cacert", s.Key}},
-		"--cert and --key go together": {exitBadArguments, []string{"--key", ""}},
+		"already holds keys":           {terminal.BadArguments, []string{"--prefix", userPrefix + "taken/"}},
+		"may not read and write":       {terminal.BadArguments, []string{"--prefix", "/bob/"}},
+		"invalid user ID or password":  {terminal.NoConnection, []string{"--password", "wrong-" + password}},
+		"give --user":                  {terminal.BadArguments, []string{"--user", "", "--password", ""}},
+		"unknown authority":            {terminal.NoConnection, []string{"--cacert", ""}},
+		"certificate":                  {terminal.NoConnection, []string{"--cert", "", "--key", ""}},
+		"if the server uses TLS":       {terminal.NoConnection, []string{"--cacert", "", "--cert", "", "--key", ""}},
+		"--report":                     {terminal.BadArguments, []string{"--report", t.TempDir()}},
+		"holds no PEM certificate":     {terminal.BadArguments, []string{"--cacert", s.Key}},
+		"--cert and --key go together": {terminal.BadArguments, []string{"--key", ""}},
 	} {
 		t.Run(cause, func(t *testing.T) {
 			in := stress(t, c.code, append(s.args("--password", password), c.args...)...)
@@ -144,16 +145,16 @@ func TestTheEndpointsVariableAloneNeverAimsAtACluster(t *testing.T) {
 	env := []string{"ETCDCTL_ENDPOINTS=" + address, "ETCDCTL_CACERT=missing.pem"}
 	in := start(t, env, "--watches", "5", "--client", "watchstream", "--transport", "tcp").finish(t, 0)
 	require.Contains(t, in.stderr.String(), "ignoring ETCDCTL_ENDPOINTS")
-	start(t, env, "--endpoints", " , ").finish(t, exitBadArguments).refusal(t, "the list is empty")
+	start(t, env, "--endpoints", " , ").finish(t, terminal.BadArguments).refusal(t, "the list is empty")
 	require.Zero(t, connections.Load())
 }
 
 func TestNoConnectionExitsTwo(t *testing.T) {
 	t.Parallel()
 	rude, connections := listen(t, hangUp)
-	stress(t, exitNoConnection, "--endpoints", rude).refusal(t, "cannot connect to "+rude)
+	stress(t, terminal.NoConnection, "--endpoints", rude).refusal(t, "cannot connect to "+rude)
 	require.Positive(t, connections.Load())
 
 	mute, _ := listen(t, func(conn net.Conn) { t.Cleanup(func() { hangUp(conn) }) })
-	stress(t, exitNoConnection, "--endpoints", mute, "--dial-timeout", "100ms").refusal(t, "no answer within --dial-timeout")
+	stress(t, terminal.NoConnection, "--endpoints", mute, "--dial-timeout", "100ms").refusal(t, "no answer within --dial-timeout")
 }

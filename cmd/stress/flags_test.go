@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/scenario"
 )
 
@@ -53,7 +54,7 @@ func TestABadArgumentGetsOneLineThatNamesIt(t *testing.T) {
 			for i := range args {
 				args[i] = strings.NewReplacer("HOST", address, "FILE", missing).Replace(args[i])
 			}
-			in := stress(t, exitBadArguments, args...)
+			in := stress(t, terminal.BadArguments, args...)
 			in.refusal(t, cause)
 			require.NotContains(t, in.stderr.String(), "secret")
 		})
@@ -81,7 +82,7 @@ func TestAnArgumentThatIsNotUnderstoodIsNeverRepeated(t *testing.T) {
 		"--endpoints HOST --cacert --user=a:Zq9": "--cacert needs a value",
 	} {
 		t.Run(line, func(t *testing.T) {
-			in := stress(t, exitBadArguments, strings.Fields(strings.ReplaceAll(line, "HOST", address))...)
+			in := stress(t, terminal.BadArguments, strings.Fields(strings.ReplaceAll(line, "HOST", address))...)
 			require.NotContains(t, in.stderr.String(), "Z")
 			in.refusal(t, cause)
 		})
@@ -94,8 +95,8 @@ func TestASessionThatFailsLeavesTheOldReport(t *testing.T) {
 	address, _ := listen(t, hangUp)
 	old, fresh := filepath.Join(t.TempDir(), "old.html"), filepath.Join(t.TempDir(), "new.html")
 	require.NoError(t, os.WriteFile(old, []byte("old"), 0o600))
-	stress(t, exitNoConnection, "--endpoints", address, "--report", old)
-	stress(t, exitNoConnection, "--endpoints", address, "--report", fresh)
+	stress(t, terminal.NoConnection, "--endpoints", address, "--report", old)
+	stress(t, terminal.NoConnection, "--endpoints", address, "--report", fresh)
 	text, err := os.ReadFile(old)
 	require.NoError(t, err)
 	require.Equal(t, "old", string(text))

@@ -4,38 +4,21 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/signal"
 	"syscall"
 
-	"github.com/watchstream/etcdwatch/cmd/stress/internal/report"
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/scenario"
 )
-
-// The exit codes are etcdctl's, and a shell's for Ctrl-C.
-const (
-	exitFailed       = 1
-	exitNoConnection = 2
-	exitBadArguments = 128
-	exitInterrupted  = 130
-)
-
-// An exit is an error with its exit code. Any other error is a bad argument.
-type exit struct {
-	code  int
-	cause error
-}
-
-func (e exit) Error() string { return e.cause.Error() }
 
 func main() { os.Exit(run()) }
 
 func run() int {
 	if served, err := scenario.ServeChild(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
-		return exitFailed
+		return terminal.Failed
 	} else if served {
 		return 0
 	}
@@ -45,13 +28,5 @@ func run() int {
 	// A closed pipe must come back as an error, and not end the process before it has cleaned up.
 	signal.Ignore(syscall.SIGPIPE)
 
-	err := newRootCommand().ExecuteContext(ctx)
-	if err == nil {
-		return 0
-	}
-	fmt.Fprintln(os.Stderr, "stress:", report.Printable(err.Error()))
-	if e, ok := errors.AsType[exit](err); ok {
-		return e.code
-	}
-	return exitBadArguments
+	return terminal.Finish("stress", newRootCommand().ExecuteContext(ctx))
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/fatih/color"
 	"golang.org/x/term"
 
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/report"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/result"
 )
@@ -56,6 +57,6 @@ func (s *session) publish(out result.Session) error {
 	if err := os.WriteFile(s.report, page.Bytes(), 0o666); err != nil {
 		return fmt.Errorf("--report: %w", err)
 	}
-	fmt.Fprintln(os.Stderr, "\nWrote", report.Printable(s.report))
+	fmt.Fprintln(os.Stderr, "\nWrote", terminal.Printable(s.report))
 	return err
 }

@@ -7,6 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 )
 
 // An argument that is not understood may be a password, so no error repeats one.
@@ -18,34 +20,14 @@ func flagError(cmd *cobra.Command, err error) error {
 }
 
 func flagFault(root *cobra.Command, err error) string {
-	if e, ok := errors.AsType[*pflag.ValueRequiredError](err); ok {
-		return "--" + e.GetFlag().Name + " needs a value"
-	}
-	if e, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
-		return "--" + e.GetFlag().Name + " takes " + valueKind(e.GetFlag())
-	}
-	if e, ok := errors.AsType[*pflag.NotExistError](err); ok {
-		if e.GetSpecifiedShortnames() != "" {
-			return "unknown shorthand flag (long flags take two dashes)"
-		}
+	if e, ok := errors.AsType[*pflag.NotExistError](err); ok && e.GetSpecifiedShortnames() == "" {
 		for _, cmd := range root.Commands() {
 			if flag := cmd.Flags().Lookup(e.GetSpecifiedName()); flag != nil {
 				return "unknown flag: --" + flag.Name + " is for other scenarios"
 			}
 		}
 	}
-	return "unknown flag, not shown in case it is a password"
-}
-
-func valueKind(flag *pflag.Flag) string {
-	switch flag.Value.Type() {
-	case "int":
-		return "a whole number"
-	case "duration":
-		return "a duration such as 5s"
-	default:
-		return "no value"
-	}
+	return terminal.FlagFault(err)
 }
 
 // checkSwallowed catches a flag that was left without its value, and so took the

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/result"
 )
 
@@ -62,7 +63,7 @@ func TestAStormHangsTheStockClientAndNotTheNextRun(t *testing.T) {
 
 func TestAloneTheStockClientDecidesTheExitCode(t *testing.T) {
 	t.Parallel()
-	in := stress(t, exitFailed, "--watches", "3000", "--client", "stock", "--transport", "inprocess", "--hang-timeout", "1s")
+	in := stress(t, terminal.Failed, "--watches", "3000", "--client", "stock", "--transport", "inprocess", "--hang-timeout", "1s")
 	require.Contains(t, in.stdout.String(), "HUNG")
 	require.NotContains(t, in.stdout.String()+in.stderr.String(), "\x1b")
 	for line := range strings.Lines(in.stdout.String()) {

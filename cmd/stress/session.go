@@ -8,13 +8,14 @@ import (
 	"strings"
 	"time"
 
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/report"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/result"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/scenario"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/target"
 )
 
-var errInterrupted = exit{exitInterrupted, errors.New("interrupted")}
+var errInterrupted = terminal.Exit(terminal.Interrupted, errors.New("interrupted"))
 
 // A session is a checked command line.
 type session struct {
@@ -45,7 +46,7 @@ func (s *session) run(ctx context.Context) error {
 	verdict := s.judge(out.Runs)
 	out.Passed = verdict == nil
 	if err := s.publish(out); err != nil {
-		return exit{exitFailed, err}
+		return terminal.Exit(terminal.Failed, err)
 	}
 	return verdict
 }
@@ -58,11 +59,11 @@ func (s *session) measure(ctx context.Context, out *result.Session) error {
 		if errors.Is(err, target.ErrPrefix) {
 			return err
 		} else if err != nil {
-			return exit{exitNoConnection, err}
+			return terminal.Exit(terminal.NoConnection, err)
 		}
 		defer func() {
 			if err := claim.Release(); err != nil {
-				fmt.Fprintln(os.Stderr, "stress:", report.Printable(err.Error()))
+				fmt.Fprintln(os.Stderr, "stress:", terminal.Printable(err.Error()))
 			}
 		}()
 		spec.Lease, out.Versions.EtcdServer = claim.Lease, claim.ServerVersion
@@ -101,7 +102,7 @@ func (s *session) judge(runs []result.Run) error {
 	decider := s.clients[len(s.clients)-1]
 	for _, run := range runs {
 		if run.Client == decider && run.Verdict != result.Pass {
-			return exit{exitFailed, fmt.Errorf("%s did not pass (%s: %s)", decider, run.Transport, run.Verdict)}
+			return terminal.Exit(terminal.Failed, fmt.Errorf("%s did not pass (%s: %s)", decider, run.Transport, run.Verdict))
 		}
 	}
 	return nil

@@ -17,6 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
+
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 )
 
 // isolate gives the command and all its descendants a process group, as a shell does.
@@ -58,7 +60,7 @@ func TestCtrlCLeavesNoProcessOrFolder(t *testing.T) {
 	in := start(t, nil, "kill", "--watches", "20000")
 	in.awaitFamily(t, 3) // the command, the run and its victim
 	in.pressCtrlC(t)
-	in.finish(t, exitInterrupted).refusal(t, "interrupted")
+	in.finish(t, terminal.Interrupted).refusal(t, "interrupted")
 	require.Empty(t, in.family())
 }
 
@@ -85,7 +87,7 @@ func TestARunThatIsKilledIsAnErrorAndLeavesNoFolder(t *testing.T) {
 			require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
 		}
 	}
-	require.Contains(t, in.finish(t, exitFailed).stdout.String(), "ended without a result (signal: killed)")
+	require.Contains(t, in.finish(t, terminal.Failed).stdout.String(), "ended without a result (signal: killed)")
 }
 
 // A stalledLogin is a cluster that takes connections but answers no login.
@@ -114,7 +116,7 @@ func TestCtrlCEndsALoginThatGetsNoAnswer(t *testing.T) {
 	in := start(t, nil, "--endpoints", l.Addr().String(), "--user", user+":"+password, "--dial-timeout", "1h")
 	<-waiting.Done()
 	in.pressCtrlC(t)
-	in.finish(t, exitInterrupted).refusal(t, "interrupted")
+	in.finish(t, terminal.Interrupted).refusal(t, "interrupted")
 }
 
 func TestCtrlCOnARealClusterRemovesOnlyTheSessionsKeys(t *testing.T) {
@@ -134,11 +136,11 @@ func TestCtrlCOnARealClusterRemovesOnlyTheSessionsKeys(t *testing.T) {
 			require.False(t, bytes.Contains(text, []byte(password)), "the password is in a child's %s", name)
 		}
 	}
-	start(t, nil, s.args("--password", password)...).finish(t, exitBadArguments).refusal(t, "already holds keys")
+	start(t, nil, s.args("--password", password)...).finish(t, terminal.BadArguments).refusal(t, "already holds keys")
 	_, err := root.Put(t.Context(), userPrefix+"somebody-else's", "")
 	require.NoError(t, err)
 
 	in.pressCtrlC(t)
-	in.finish(t, exitInterrupted)
+	in.finish(t, terminal.Interrupted)
 	require.Equal(t, []string{userPrefix + "somebody-else's"}, keys(t, root))
 }

@@ -5,6 +5,7 @@ import (
 	"html/template"
 	"io"
 
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/result"
 )
 
@@ -19,7 +20,7 @@ var templates = template.Must(template.New("").Funcs(template.FuncMap{
 	"verdict":   verdictOf,
 	"remarks":   remarks,
 	"setting":   setting,
-	"printable": Printable,
+	"printable": terminal.Printable,
 	"number":    result.Number,
 	"geometry":  func() geometry { return frame },
 }).ParseFS(sources, "*.tmpl"))

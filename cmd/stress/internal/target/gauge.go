@@ -8,6 +8,8 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 )
 
 const (
@@ -37,7 +39,7 @@ func NewGauge(config Config) (*Gauge, error) {
 		scheme = "https"
 	}
 	for _, endpoint := range config.Endpoints {
-		_, address := splitScheme(endpoint)
+		_, address := terminal.SplitScheme(endpoint)
 		g.pages = append(g.pages, scheme+"://"+address+"/metrics")
 	}
 	return g, nil
