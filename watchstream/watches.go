@@ -7,6 +7,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
+	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
 	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 )
@@ -59,4 +60,8 @@ func (w *Watcher) Watches() iter.Seq[WatchInfo] {
 
 func init() {
 	bridge.PoolOf = func(w clientv3.Watcher) *driver.Pool { return w.(*Watcher).pool }
+	bridge.SourceOf = func(watcher clientv3.Watcher) delivery.Source {
+		w := watcher.(*Watcher)
+		return delivery.Source{Hub: w.hub, Engines: w.engines, Broken: w.broken, MaxSend: w.maxSend}
+	}
 }

@@ -23,8 +23,8 @@ type Batch struct {
 	// Header has the revision of the last event.
 	Header wire.Header
 	Events []*mvccpb.Event
-	// Holders is how many times backlogs hold it.
-	Holders atomic.Int64
+	// Holders is how many times backlogs hold it, and Outlets how many remote clients have been given it.
+	Holders, Outlets atomic.Int32
 	// HeldSince is when a backlog first held it, on delivery's clock, or 0 if none has.
 	HeldSince atomic.Int64
 	// Borrowed is set if watches that are not identical have these events, so that each needs

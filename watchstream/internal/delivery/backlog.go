@@ -82,7 +82,7 @@ func (b *backlog) settle(state backlogState) {
 		b.advance(len(b.runs.Front().first.Events))
 	}
 	b.account.budget.backlogs.Add(-1)
-	b.owner.post().register.remove(b)
+	b.owner.post().register.remove(&b.entry)
 	b.state = state
 }
 

@@ -46,7 +46,8 @@ type Hub struct {
 	lanes   lanes
 	closed  bool
 	scopes  collection.Table[<-chan struct{}, *scope]
-	walks   collection.Walks[watch, *watch] // over the watches of scopes
+	walks   collection.Walks[watch, *watch]  // over the watches of scopes
+	outlets collection.Table[outlet, outlet] // those that have taps
 	failure failure
 }
 
@@ -105,16 +106,20 @@ func (h *Hub) Closed() bool {
 
 // Close closes the channel of every watch, and waits for the hub's goroutines.
 func (h *Hub) Close() {
-	h.cancelScopes(h.refuseWatches())
+	scopes, outlets := h.refuseWatches()
+	h.cancelScopes(scopes)
+	for _, o := range outlets {
+		o.shut(&engine.Ending{Err: ErrClosed})
+	}
 	h.goroutines.Wait()
 	h.register.close()
 	h.budget.recount(math.MaxInt)
 }
 
-// refuseWatches marks the hub closed and returns the scopes that it has.
-func (h *Hub) refuseWatches() []*scope {
+// refuseWatches marks the hub closed and returns what it has.
+func (h *Hub) refuseWatches() ([]*scope, []outlet) {
 	h.Lock()
 	defer h.Unlock()
 	h.closed = true
-	return h.scopes.Values()
+	return h.scopes.Values(), h.outlets.Values()
 }

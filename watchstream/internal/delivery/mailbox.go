@@ -73,13 +73,11 @@ type copied struct {
 }
 
 type backlog struct {
-	collection.Links[backlog] // on the register, whose mutex guards them
+	entry entry
 
 	owner   owner
 	mailbox *mailbox
 	stop    chan struct{} // made for the pump, and closed by close
-	// reported is set while the backlog is known to be overdue. Only patrols use it.
-	reported bool
 
 	mu        sync.Mutex
 	state     backlogState
@@ -235,7 +233,8 @@ func (m *mailbox) ensure(b *backlog, o owner) *backlog {
 		b = &backlog{owner: o, mailbox: m, account: account{budget: &p.budget}}
 		b.mu.Lock()
 		p.budget.backlogs.Add(1)
-		p.register.add(b)
+		b.entry.holder = b
+		p.register.add(&b.entry)
 		m.backlog.Store(b)
 	}
 	return b

@@ -32,19 +32,40 @@ func (h *Hub) Watches() iter.Seq[Status] {
 			slice = slice[:0]
 			return true
 		}
+		clock := func() time.Duration { // read once for each slice
+			if len(slice) == 0 {
+				now = h.register.now()
+			}
+			return now
+		}
 		h.Lock()
 		defer h.Unlock()
+		for st := range h.statuses(clock) {
+			if slice = append(slice, st); len(slice) == Slice && !yieldSlice() {
+				return
+			}
+		}
+		yieldSlice()
+	}
+}
+
+// statuses must be looped over with the mutex, which the loop's body may let go of.
+func (h *Hub) statuses(now func() time.Duration) iter.Seq[Status] {
+	return func(yield func(Status) bool) {
 		for sc := range h.scopes.All() {
 			for wt := range h.walks.All(&sc.watches) {
-				if len(slice) == 0 {
-					now = h.register.now()
-				}
-				if slice = append(slice, Status{wt.status(), wt.mailbox.unread(now)}); len(slice) == Slice && !yieldSlice() {
+				if !yield(Status{wt.status(), wt.mailbox.unread(now())}) {
 					return
 				}
 			}
 		}
-		yieldSlice()
+		for o := range h.outlets.All() {
+			for st := range o.statuses(now) {
+				if !yield(st) {
+					return
+				}
+			}
+		}
 	}
 }
 

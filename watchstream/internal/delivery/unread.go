@@ -33,23 +33,38 @@ type register struct {
 
 	// mu is taken after a backlog's.
 	mu       sync.Mutex
-	backlogs collection.WalkList[backlog, *backlog]
+	backlogs collection.WalkList[entry, *entry]
 	timer    *time.Timer // nil unless a patrol is scheduled or running
 	closed   bool
 	patrols  sync.WaitGroup
 }
 
+// holder is a backlog or an outlet.
+type holder interface {
+	measure(now time.Duration) Unread
+	// overdue reports that the holder has gone unread for long, and so have that many others.
+	overdue(u Unread, others int)
+}
+
+// entry is a holder's place on the register.
+type entry struct {
+	collection.Links[entry] // guarded by the register's mutex
+	holder
+	// reported is set once it has been found overdue. Only a patrol uses it.
+	reported bool
+}
+
 // now returns the time on the clock that batches are stamped by. It is never zero.
 func (r *register) now() time.Duration { return time.Since(r.epoch) + 1 }
 
-func (r *register) add(b *backlog) {
+func (r *register) add(b *entry) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.backlogs.Push(b)
 	r.schedule()
 }
 
-func (r *register) remove(b *backlog) {
+func (r *register) remove(b *entry) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.backlogs.Remove(b)
@@ -81,8 +96,8 @@ func (r *register) close() {
 }
 
 // all yields each backlog, with no lock held.
-func (r *register) all() iter.Seq[*backlog] {
-	return func(yield func(*backlog) bool) {
+func (r *register) all() iter.Seq[*entry] {
+	return func(yield func(*entry) bool) {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		for b := range r.backlogs.All() {
@@ -109,7 +124,7 @@ func (r *register) oldest() (age time.Duration) {
 // reported, together with the number of the others.
 func (r *register) patrol() {
 	var (
-		oldest  owner
+		oldest  holder
 		worst   Unread
 		overdue int
 	)
@@ -124,7 +139,7 @@ func (r *register) patrol() {
 		case u.Age >= overdueAfter && !b.reported:
 			b.reported = true
 			if overdue++; u.Age > worst.Age {
-				oldest, worst = b.owner, u
+				oldest, worst = b.holder, u
 			}
 		}
 	}
@@ -140,6 +155,8 @@ func (m *mailbox) unread(now time.Duration) Unread {
 	}
 	return Unread{}
 }
+
+func (b *backlog) overdue(u Unread, others int) { b.owner.overdue(u, others) }
 
 // measure returns what the backlog holds.
 func (b *backlog) measure(now time.Duration) Unread {

@@ -5,10 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/members"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
@@ -134,7 +133,7 @@ func (s *stream) run() {
 			return
 		}
 		if _, moving = errors.AsType[symptomError](err); !moving && !s.survives(err, opened) {
-			s.locked(func() { s.core.Fail(rpctypes.Error(err)) })
+			s.locked(func() { s.core.Fail(wire.StreamError(err, health.ErrClusterChanged)) })
 			return
 		}
 		if time.Since(began) >= maxBackoff {

@@ -171,12 +171,16 @@ func (b *balanced) unary(ctx context.Context, method string, req, reply any, cc 
 	if txn != nil && readOnly(txn) {
 		n = read
 	}
+	size := putSize(put, txn)
+	if raw, ok := req.(interface{ Len() int }); ok && n == write { // a proxy passes requests on as bytes
+		size = raw.Len()
+	}
 	attempt := func() error {
 		if cc != b.conn.Load() {
 			return invoke(ctx, method, req, reply, cc, opts...)
 		}
 		for {
-			ctx, c := b.begin(ctx, n, putSize(put, txn))
+			ctx, c := b.begin(ctx, n, size)
 			err := explain(ctx, invoke(ctx, method, req, reply, cc, opts...))
 			c.abandon(nil)
 			if n != read || !errors.Is(err, errAbandoned) {

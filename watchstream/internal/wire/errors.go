@@ -34,6 +34,15 @@ func ReasonError(reason string) error {
 	return rpctypes.Error(errors.New(reason))
 }
 
+// StreamError returns what callers get for an error that has ended their stream. That is etcd's own
+// error value where there is one, and wraps ours where a proxy has passed that on as text.
+func StreamError(err, ours error) error {
+	if detail, ok := strings.CutPrefix(status.Convert(err).Message(), ours.Error()); ok {
+		return fmt.Errorf("%w%s", ours, detail)
+	}
+	return rpctypes.Error(err)
+}
+
 // StaleToken reports whether a fresh auth token would mend err.
 func StaleToken(err error) bool {
 	return errors.Is(err, rpctypes.ErrInvalidAuthToken) ||

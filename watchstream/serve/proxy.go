@@ -1,0 +1,105 @@
+package serve
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/keepalive"
+
+	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
+)
+
+// goAwayTime is how long gRPC is given to tell every connection that it takes no more streams.
+const goAwayTime = 100 * time.Millisecond
+
+// ProxyConfig configures a [Proxy]. The zero value will do.
+type ProxyConfig struct {
+	// AdvertiseURL takes the place of every member's client URLs in the member list, so that
+	// clients with auto-sync stay with the proxy.
+	AdvertiseURL string
+	// Limits are those of the Watch service.
+	Limits []Option
+	// ServerOptions are for the gRPC server, such as its credentials. They must not set a codec.
+	ServerOptions []grpc.ServerOption
+}
+
+// Proxy is a gRPC server that stands in for an etcd cluster. A [Server] has the watches. Every
+// other call, also of a service that is not known here, is passed on unchanged to a member that is well.
+type Proxy struct {
+	grpc    *grpc.Server
+	watches *Server
+}
+
+// NewProxy returns a proxy in front of cli, which must come from [watchstream.NewClient] and have
+// no login of its own. Its message limits become the proxy's.
+func NewProxy(cli *clientv3.Client, cfg ProxyConfig) (*Proxy, error) {
+	w := watchstream.WatcherOf(cli)
+	switch {
+	case w == nil || cli.ActiveConnection() == nil:
+		return nil, errors.New("serve: the client has no watchstream.Watcher or no connection: make it with watchstream.NewClient")
+	case cli.Username != "" || clientcompat.HasToken(cli):
+		return nil, errors.New("serve: the client has a login, which every client of the proxy would get: leave it out")
+	}
+	if err := checkAdvertiseURL(cfg.AdvertiseURL); err != nil {
+		return nil, err
+	}
+	watches, err := NewServer(w, cfg.Limits...)
+	if err != nil {
+		return nil, err
+	}
+	f := newForwarder(cli, cfg.AdvertiseURL, watches.closing)
+	server := grpc.NewServer(slices.Concat([]grpc.ServerOption{
+		grpc.ForceServerCodecV2(codec{}),
+		grpc.UnknownServiceHandler(f.forward),
+		grpc.MaxRecvMsgSize(clientcompat.StreamOf(cli).MaxSend),
+		// gRPC's default would hang up on clients that ping as often as etcd lets them.
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
+		// Most connections are idle, and there may be tens of thousands.
+		grpc.ReadBufferSize(4 << 10),
+	}, cfg.ServerOptions)...)
+	pb.RegisterWatchServer(server, watches)
+	return &Proxy{grpc: server, watches: watches}, nil
+}
+
+func checkAdvertiseURL(advertise string) error {
+	if advertise == "" {
+		return nil
+	}
+	if !strings.Contains(advertise, "://") {
+		advertise = "http://" + advertise
+	}
+	u, err := url.Parse(advertise)
+	if err != nil || u.Hostname() == "" || u.Port() == "" || u.User != nil || (u.Scheme != "http" && u.Scheme != "https") {
+		return errors.New("serve: the advertised URL must be host:port, http://host:port or https://host:port")
+	}
+	return nil
+}
+
+// Serve accepts connections on l until the proxy is shut down, and then returns nil.
+func (p *Proxy) Serve(l net.Listener) error {
+	if err := p.grpc.Serve(l); !errors.Is(err, grpc.ErrServerStopped) {
+		return err
+	}
+	return nil
+}
+
+// Shutdown stops listening, tells clients to reconnect, and waits for the calls in flight. When ctx
+// ends it cuts the connections that are left. It leaves the proxy's own client open.
+func (p *Proxy) Shutdown(ctx context.Context) {
+	stop := context.AfterFunc(ctx, p.grpc.Stop)
+	defer stop()
+	defer p.watches.Close()
+	// A client that heard of its stream first would open the next on the same connection, and log in for nothing.
+	later := time.AfterFunc(goAwayTime, p.watches.Close)
+	defer later.Stop()
+	p.grpc.GracefulStop()
+}

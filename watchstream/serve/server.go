@@ -1,0 +1,94 @@
+package serve
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
+	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// errReconnect has the code on which etcd's clients open a new stream and resume their watches.
+var errReconnect = status.Error(codes.Unavailable, "watchstream: the server is shutting down")
+
+// Server is etcd's Watch service on top of a Watcher. Register it with etcdserverpb.RegisterWatchServer.
+//
+// The events in its responses are shared between clients, so an interceptor must not edit them.
+type Server struct {
+	pb.UnimplementedWatchServer
+	source delivery.Source
+	quota  quota
+	pacer  pacer
+
+	closing   chan struct{}
+	closeOnce sync.Once
+}
+
+// NewServer returns a Server whose watches are made through w, and wait within its backlog budget.
+// It starts no goroutine.
+func NewServer(w *watchstream.Watcher, opts ...Option) (*Server, error) {
+	if w == nil {
+		return nil, errors.New("serve: the Watcher is nil: pass watchstream.WatcherOf a client from watchstream.NewClient")
+	}
+	limits, err := newLimits(opts)
+	if err != nil {
+		return nil, err
+	}
+	source := bridge.SourceOf(w)
+	if source.Broken != nil {
+		return nil, source.Broken
+	}
+	limits.keys = source.MaxSend - wire.CreateOverhead
+	return &Server{source: source, quota: quota{limits: limits}, closing: make(chan struct{})}, nil
+}
+
+// Watch serves one client's stream.
+func (s *Server) Watch(stream pb.Watch_WatchServer) error {
+	ctx := stream.Context()
+	// Neither goroutine can be waited for, as gRPC ends a Recv or a Send only once this has returned.
+	c := newSession(s, stream)
+	defer close(c.over)
+	go c.receive()
+	go c.send()
+	select {
+	case err := <-c.failure:
+		return err
+	case <-s.closing:
+		return errReconnect
+	case <-ctx.Done():
+		if errors.Is(ctx.Err(), context.Canceled) {
+			return rpctypes.ErrGRPCWatchCanceled
+		}
+		return status.FromContextError(ctx.Err()).Err()
+	}
+}
+
+// Close tells every client to reconnect, and any that comes later too. They resume where they
+// were, and so lose nothing. Call it beside the gRPC server's GracefulStop, which waits for it.
+// It leaves the Watcher open.
+func (s *Server) Close() { s.closeOnce.Do(func() { close(s.closing) }) }
+
+// upstreamContext returns a context with only that metadata of a client which etcd acts on.
+// The rest differs from client to client, and would keep them from sharing.
+func upstreamContext(client context.Context) context.Context {
+	md := metadata.MD{}
+	for _, name := range []string{rpctypes.TokenFieldNameGRPC, rpctypes.TokenFieldNameSwagger} {
+		if values := metadata.ValueFromIncomingContext(client, name); len(values) > 0 {
+			md[name] = values[:1]
+			break
+		}
+	}
+	if values := metadata.ValueFromIncomingContext(client, rpctypes.MetadataRequireLeaderKey); len(values) > 0 && values[0] == rpctypes.MetadataHasLeader {
+		md[rpctypes.MetadataRequireLeaderKey] = values[:1]
+	}
+	return metadata.NewOutgoingContext(context.Background(), md)
+}

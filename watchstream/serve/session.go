@@ -1,0 +1,218 @@
+package serve
+
+import (
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
+	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// turn is how many requests, and then how many notices, the sender deals with in a row.
+const turn = 64
+
+type (
+	tap    = delivery.Tap[watch]
+	notice = delivery.Notice[watch]
+)
+
+// session is one client's stream. Its receiver waits for nothing but Recv: it starts each new
+// watch at once, and queues the request. Its sender alone calls Send, and owns the protocol's state.
+type session struct {
+	server *Server
+	stream pb.Watch_WatchServer
+	outlet *delivery.Outlet[watch]
+	tab    tab
+	// These have room for one, so that giving them never blocks.
+	// bell says that there is work, and asked that the client has sent a request.
+	bell, asked chan struct{}
+	failure     chan error
+	// over is closed when the handler returns, and received when the receiver has.
+	over, received chan struct{}
+
+	mu       sync.Mutex
+	requests collection.FIFO[request]
+
+	// The rest is the sender's.
+	ids    collection.Table[int64, *tap]
+	nextID int64
+	// header is the latest from etcd, with the highest revision.
+	header   wire.Header
+	progress progress
+	// gathered is how long the last wait for more events was, or 0 if none came.
+	gathered time.Duration
+}
+
+// request awaits its response. They are answered in order, as by etcd.
+type request struct {
+	// id is the watch to cancel, and tap the one to create.
+	id  int64
+	tap *tap
+	// refusal is why a create has no tap.
+	refusal refusal
+	kind    wire.Kind
+}
+
+func newSession(s *Server, stream pb.Watch_WatchServer) *session {
+	c := &session{
+		server: s, stream: stream, tab: tab{quota: &s.quota},
+		bell: make(chan struct{}, 1), asked: make(chan struct{}, 1), failure: make(chan error, 1), over: make(chan struct{}), received: make(chan struct{}),
+	}
+	ctx := upstreamContext(stream.Context())
+	c.outlet = delivery.NewOutlet[watch](ctx, s.source, driver.GroupKey(ctx), c.ring)
+	s.quota.streams.Add(1)
+	return c
+}
+
+func (c *session) ring() { signal(c.bell) }
+
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
+
+// fail ends the stream with err, unless it is ending already.
+func (c *session) fail(err error) {
+	select {
+	case c.failure <- err:
+	default:
+	}
+}
+
+func (c *session) receive() {
+	defer close(c.received)
+	for {
+		req, err := c.stream.Recv()
+		if err == nil {
+			err = c.accept(req)
+		}
+		if errors.Is(err, io.EOF) { // the client has no more to ask, and its watches go on
+			return
+		} else if err != nil {
+			c.fail(err)
+			return
+		}
+	}
+}
+
+// accept ignores a request of a kind that it does not know, as etcd does.
+func (c *session) accept(req *pb.WatchRequest) error {
+	switch {
+	case req.GetCreateRequest() != nil:
+		return c.acceptCreate(req.GetCreateRequest())
+	case req.GetCancelRequest() != nil:
+		return c.enqueue(request{kind: wire.Cancel, id: req.GetCancelRequest().WatchId})
+	case req.GetProgressRequest() != nil:
+		return c.enqueue(request{kind: wire.Progress})
+	default:
+		return nil
+	}
+}
+
+func (c *session) acceptCreate(req *pb.WatchCreateRequest) error {
+	keys := len(req.Key) + len(req.RangeEnd)
+	if refusal := c.tab.takeWatch(keys); refusal != noRefusal {
+		return c.enqueue(request{kind: wire.Create, refusal: refusal})
+	}
+	t := &tap{State: watch{id: req.WatchId, fragment: req.Fragment, keys: keys}}
+	if err := c.enqueue(request{kind: wire.Create, tap: t}); err != nil {
+		return err
+	}
+	// Fragments are made here, so that watches with and without them can share.
+	spec := wire.Spec{
+		Key: string(req.Key), End: string(req.RangeEnd), PrevKV: req.PrevKv, ProgressNotify: req.ProgressNotify,
+		FilterPut:    slices.Contains(req.Filters, pb.WatchCreateRequest_NOPUT),
+		FilterDelete: slices.Contains(req.Filters, pb.WatchCreateRequest_NODELETE),
+	}
+	if !c.outlet.Open(t, spec, req.StartRevision) {
+		return errReconnect
+	}
+	return nil
+}
+
+func (c *session) enqueue(r request) error {
+	if err := c.tab.takeRequest(); err != nil {
+		return err
+	}
+	signal(c.asked)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.requests.Push(r); r.tap == nil { // or else its first notice will
+		c.ring()
+	}
+	return nil
+}
+
+// nextRequest takes the oldest request, unless that is a create which etcd has yet to answer.
+func (c *session) nextRequest() (r request, ok bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.requests.Len() == 0 {
+		return r, false
+	}
+	if t := c.requests.Front().tap; t != nil && len(t.State.held) == 0 {
+		return r, false
+	}
+	c.tab.countRequest(-1)
+	return c.requests.Pop(), true
+}
+
+func (c *session) send() {
+	notices := make([]notice, 0, 2) // it grows, up to a turn, only for a client that is busy
+	defer c.tidyUp()
+	for {
+		busy, err := c.answerRequests()
+		notices = c.outlet.Take(notices[:0])
+		for i := 0; i < len(notices) && err == nil; i++ {
+			err = c.take(notices[i])
+		}
+		c.outlet.Release(notices)
+		if err != nil {
+			c.fail(err)
+			return
+		}
+		if busy || len(notices) == cap(notices) {
+			c.ring()
+		} else if len(notices) > 0 {
+			c.gather(notices[len(notices)-1])
+		}
+		clear(notices)
+		if len(notices) == cap(notices) && cap(notices) < turn {
+			notices = make([]notice, 0, 2*cap(notices))
+		}
+		select {
+		case <-c.bell:
+		case <-c.progress.alarm():
+			c.askProgress()
+		case <-c.over:
+			return
+		}
+	}
+}
+
+// tidyUp gives back all that the stream has.
+func (c *session) tidyUp() {
+	c.outlet.Close()
+	<-c.received
+	for left := make([]notice, 0, turn); ; {
+		if left = c.outlet.Take(left[:0]); len(left) == 0 {
+			break
+		}
+		c.outlet.Release(left)
+	}
+	for c.requests.Len() > 0 {
+		if t := c.requests.Pop().tap; t != nil {
+			c.outlet.Release(t.State.held)
+		}
+	}
+	c.tab.settle()
+}
