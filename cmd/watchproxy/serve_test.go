@@ -1,0 +1,74 @@
+//go:build unix
+
+package main
+
+import (
+	"net/http"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
+	"github.com/watchstream/etcdwatch/embedtest"
+)
+
+func TestSIGTERMSendsClientsToAnotherProxyWithNothingLost(t *testing.T) {
+	t.Parallel()
+	c, ctx := embedtest.Start(t, embedtest.WithAuth()), bounded(t)
+	proxies := []*running{start(t, "--endpoints", c.Endpoints()[0], "--shared-prefix", "/"), start(t, "--endpoints", c.Endpoints()[0])}
+	cli, err := c.NewClient(embedtest.Via(proxies[0].Listen))
+	require.NoError(t, err)
+	ch := cli.Watch(ctx, "/k")
+	cli.SetEndpoints(proxies[0].Listen, proxies[1].Listen)
+
+	for i := range 200 {
+		if i == 20 {
+			require.NoError(t, proxies[0].Process.Signal(syscall.SIGTERM))
+		}
+		put, err := c.Client().Put(ctx, "/k", "a secret")
+		require.NoError(t, err)
+		if i == 100 {
+			code, log := proxies[0].finish()
+			require.Zero(t, code, log)
+			require.NotContains(t, log, "secret")
+			require.NotContains(t, log, embedtest.RootPassword+`"`)
+		}
+		resp := <-ch
+		require.Len(t, resp.Events, 1, resp.Err())
+		require.Equal(t, put.Header.Revision, resp.Events[0].Kv.ModRevision)
+	}
+	require.NoError(t, proxies[1].Process.Signal(os.Interrupt))
+	code, log := proxies[1].finish()
+	require.Equal(t, terminal.Interrupted, code, log)
+}
+
+func TestTheMetricsAddressShowsWatchesAndReadiness(t *testing.T) {
+	t.Parallel()
+	c, ctx := embedtest.Start(t), bounded(t)
+	link, err := c.Member(0).NewLink()
+	require.NoError(t, err)
+	link.Blackhole()
+	proxy := start(t, "--endpoints", link.Endpoint(), "--dial-timeout=0", "--max-watches-per-stream=1", "--advertise-client-url", "127.0.0.1:23790")
+	status := func(path string) int { code, _ := proxy.get(t, path); return code }
+	require.Equal(t, http.StatusOK, status("/livez"))
+	require.Equal(t, http.StatusServiceUnavailable, status("/readyz"))
+	link.Heal()
+	require.Eventually(t, func() bool { return status("/readyz") == http.StatusOK }, patience, 10*time.Millisecond)
+
+	cli, err := c.NewClient(embedtest.Via(proxy.Listen))
+	require.NoError(t, err)
+	members, err := cli.MemberList(ctx)
+	require.NoError(t, err)
+	require.Equal(t, []string{"127.0.0.1:23790"}, members.Members[0].ClientURLs)
+	cli.Watch(ctx, "/<b>", clientv3.WithPrefix())
+	for path, want := range map[string]string{"/metrics": "\nwatchstream_watches 1\n", "/": "/&lt;b&gt;", "/debug/watches?format=json": `/\u003cb\u003e`} {
+		_, page := proxy.get(t, path)
+		require.Contains(t, page, want)
+	}
+	refused := <-cli.Watch(ctx, "/another")
+	require.ErrorContains(t, refused.Err(), "too many watches")
+}

@@ -1,0 +1,74 @@
+package main
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"net"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
+	"github.com/watchstream/etcdwatch/embedtest"
+)
+
+// selfSigned writes a certificate for loopback that is its own authority, with its key, to one file.
+func selfSigned(t *testing.T, file, commonName string) string {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	require.NoError(t, err)
+	template := &x509.Certificate{
+		Subject: pkix.Name{CommonName: commonName, Organization: []string{"test"}}, NotAfter: time.Now().Add(time.Hour),
+		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, IsCA: true, BasicConstraintsValid: true,
+	}
+	cert, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	require.NoError(t, err)
+	private, err := x509.MarshalPKCS8PrivateKey(key)
+	require.NoError(t, err)
+	text := append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private})...)
+	require.NoError(t, os.WriteFile(file, text, 0o600))
+	return file
+}
+
+func TestBothSidesMayUseTLSAndClientsThenNeedACertificate(t *testing.T) {
+	t.Parallel()
+	c, ctx := embedtest.Start(t, embedtest.WithTLS()), bounded(t)
+	upstream, own := c.TLSFiles(), selfSigned(t, filepath.Join(t.TempDir(), "proxy.pem"), "")
+	proxy := start(t, "--endpoints", c.Endpoints()[0], "--cacert", upstream.CA, "--cert", upstream.Cert, "--key", upstream.Key,
+		"--cert-file", own, "--key-file", own, "--trusted-ca-file", own)
+	for cert, admitted := range map[string]bool{own: true, "": false} {
+		tlsConfig, err := terminal.ClientTLS(proxy.Listen, own, cert, cert)
+		require.NoError(t, err)
+		cli, err := c.NewClient(embedtest.Via(proxy.Listen), func(cfg *clientv3.Config) { cfg.TLS, cfg.DialTimeout = tlsConfig, 0 })
+		require.NoError(t, err)
+		_, err = pb.NewKVClient(cli.ActiveConnection()).Range(ctx, &pb.RangeRequest{Key: []byte("/k")}) // which does not wait for a connection
+		require.Equal(t, admitted, err == nil, err)
+	}
+	said := refusal(t, terminal.NoConnection, "--listen-addr", anyPort, "--endpoints", c.Endpoints()[0], "--cacert", own, "--dial-timeout=3s")
+	require.Contains(t, said, "unknown authority")
+}
+
+func TestACertificateThatNamesAUserIsRefusedUnlessAllowed(t *testing.T) {
+	t.Parallel()
+	file := filepath.Join(t.TempDir(), "client.pem")
+	args := []string{"--listen-addr", anyPort, "--endpoints", mute(t), "--cert", file, "--key", file, "--dial-timeout=0"}
+	selfSigned(t, file, "")
+	f, err := parseFlags(args)
+	require.NoError(t, err)
+	earlier, err := f.upstreamTLS()
+	require.NoError(t, err)
+
+	selfSigned(t, file, "root")
+	_, err = earlier.GetClientCertificate(nil)
+	require.ErrorContains(t, err, `common name "root"`, "a renewal is checked too")
+	require.Contains(t, refusal(t, terminal.BadArguments, args...), `common name "root"`)
+	start(t, append(args, "--allow-cert-common-name")...)
+}
