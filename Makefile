@@ -6,6 +6,10 @@ APIDIFF := $(BIN)/apidiff-$(APIDIFF_VERSION)
 # The commit whose API every later one keeps.
 RELEASE := 11a6d9f
 SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
+CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3
+CONTRACT := ./watchstream/internal/contract
+# The tests of the contract that take their server from eachTarget, and so can go through the proxy.
+ON_ANY_SERVER = $(shell awk '/^func /{name = $$2; sub(/\(.*/, "", name)} name ~ /^Test/ && /(keep|eachTarget)\(t,/{print name}' $(CONTRACT)/*_test.go | paste -sd '|')
 
 # How long `make soak` runs each chaos test, and `make fuzz` the fuzzer.
 SOAK ?= 20m
@@ -13,13 +17,16 @@ FUZZ ?= 1m
 # Which benchmarks `make bench` runs.
 BENCH ?= .
 
-.PHONY: test test-etcd37 test-client35 test-footprint lint compat bench stress soak fuzz interop tidy
+.PHONY: test test-etcd37 test-proxy test-client35 test-footprint lint compat bench stress soak fuzz interop tidy
 
 test:
 	go test -race -timeout 20m ./...
 
 test-etcd37:
 	GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod" go test -race -timeout 20m ./...
+
+test-proxy:
+	WATCHPROXY=1 go test -race -timeout 20m -run '^($(ON_ANY_SERVER)|TestChaosThroughWatchproxy)$$' $(CONTRACT)
 
 test-client35: $(BIN)/etcd-3.5
 	.ci/client35 $<
@@ -41,14 +48,15 @@ stress:
 
 soak:
 	FLEET=10000 go test -count 1 -v -run TestFleet ./watchstream/internal/sim
-	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestChaos' ./watchstream/internal/contract
+	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestChaos$$' $(CONTRACT)
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/internal/informertest
 
 fuzz:
 	go test -run '^$$' -fuzz FuzzResponses -fuzztime $(FUZZ) ./watchstream/internal/engine
 
-interop: $(SERVERS)
-	INTEROP_BIN=$(BIN) go test -race -count 1 -timeout 20m -tags interop -skip TestChaos ./watchstream/internal/contract
+interop: $(SERVERS) $(CLIENTS)
+	INTEROP_BIN=$(BIN) go test -race -count 1 -timeout 20m -tags interop -run '^($(ON_ANY_SERVER)|TestInterop.*)$$' $(CONTRACT) ./cmd/watchproxy
+	INTEROP_BIN=$(BIN) WATCHPROXY=1 go test -race -count 1 -timeout 20m -tags interop -run '^TestKeep' $(CONTRACT)
 
 # The second modfile is the first with etcd raised, so run this after any change of dependencies.
 tidy:
@@ -66,5 +74,5 @@ $(APIDIFF):
 	GOBIN=$(BIN) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
 	mv $(BIN)/apidiff $@
 
-$(SERVERS):
+$(SERVERS) $(CLIENTS):
 	.ci/install-server $@

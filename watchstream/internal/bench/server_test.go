@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -27,21 +28,29 @@ const (
 )
 
 func TestMain(m *testing.M) {
-	if os.Getenv(serverEnv) != "" {
-		if err := serve(); err != nil {
+	if part := os.Getenv(serverEnv); part != "" {
+		if err := play(part); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			os.Exit(1)
 		}
 		return
 	}
 	code := m.Run()
-	printTable()
+	printTables()
 	os.Exit(code)
 }
 
-// serve is the server's process. It answers each line on stdin with its count of
+// play runs this process as etcd, or as a proxy of the given kind in front of the given endpoint.
+func play(part string) error {
+	if kind, endpoint, ok := strings.Cut(part, " "); ok {
+		return serveProxy(route(kind), endpoint)
+	}
+	return serveEtcd()
+}
+
+// serveEtcd is the server's process. It answers each line on stdin with its count of
 // watchers, and ends with stdin.
-func serve() error {
+func serveEtcd() error {
 	c, err := embedtest.New()
 	if err != nil {
 		return err
@@ -78,11 +87,14 @@ func serve() error {
 }
 
 // pendingEvents is how many events the server holds for its clients, or -1 if it does not say.
-func pendingEvents() int {
+func pendingEvents() int { return int(metric("etcd_debugging_mvcc_pending_events_total")) }
+
+// metric returns the value of a gauge or a counter of this process, or -1.
+func metric(name string) float64 {
 	families, _ := prometheus.DefaultGatherer.Gather() // it returns what it could gather
 	for _, f := range families {
-		if f.GetName() == "etcd_debugging_mvcc_pending_events_total" {
-			return int(f.GetMetric()[0].GetGauge().GetValue())
+		if f.GetName() == name {
+			return f.GetMetric()[0].GetGauge().GetValue() + f.GetMetric()[0].GetCounter().GetValue()
 		}
 	}
 	return -1
@@ -93,29 +105,50 @@ type server struct {
 	// near is plain loopback, and far adds roundTrip.
 	near, far string
 	store     *clientv3.Client
-	commands  io.Writer
-	answers   *bufio.Reader
+	*process
+	// resident is how many watchers a proxy keeps for itself.
+	resident int
 	// dialOptions are for the clients that are dialled from now on.
 	dialOptions []grpc.DialOption
 }
 
-func startServer(b *testing.B) *server {
+// process is this program in another part, which answers lines on stdin.
+type process struct {
+	commands io.Writer
+	answers  *bufio.Reader
+	// stop is also called when the benchmark ends.
+	stop func()
+}
+
+func startProcess(b *testing.B, part string) *process {
 	self, err := os.Executable()
 	require.NoError(b, err)
 	cmd := exec.Command(self)
-	cmd.Env, cmd.Stderr = append(os.Environ(), serverEnv+"=1"), os.Stderr
+	cmd.Env, cmd.Stderr = append(os.Environ(), serverEnv+"="+part), os.Stderr
 	stdin, err := cmd.StdinPipe()
 	require.NoError(b, err)
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(b, err)
 	require.NoError(b, cmd.Start())
-	b.Cleanup(func() {
+	stop := sync.OnceFunc(func() {
 		require.NoError(b, stdin.Close())
 		require.NoError(b, cmd.Wait())
 	})
+	b.Cleanup(stop)
+	return &process{commands: stdin, answers: bufio.NewReader(stdout), stop: stop}
+}
 
-	s := &server{b: b, commands: stdin, answers: bufio.NewReader(stdout)}
-	_, err = fmt.Fscanln(s.answers, &s.near, &s.far)
+func (p *process) ask(b *testing.B, command string) (answer int) {
+	_, err := fmt.Fprintln(p.commands, command)
+	require.NoError(b, err)
+	_, err = fmt.Fscanln(p.answers, &answer)
+	require.NoError(b, err)
+	return answer
+}
+
+func startServer(b *testing.B) *server {
+	s := &server{b: b, process: startProcess(b, "etcd")}
+	_, err := fmt.Fscanln(s.answers, &s.near, &s.far)
 	require.NoError(b, err)
 	s.store = s.dial(stock, s.near)
 	b.Cleanup(func() { _ = s.store.Close() })
@@ -123,17 +156,11 @@ func startServer(b *testing.B) *server {
 }
 
 // tell sends a command, and returns the server's count of watchers.
-func (s *server) tell(command string) (watchers int) {
-	_, err := fmt.Fprintln(s.commands, command)
-	require.NoError(s.b, err)
-	_, err = fmt.Fscanln(s.answers, &watchers)
-	require.NoError(s.b, err)
-	return watchers
-}
+func (s *server) tell(command string) (watchers int) { return s.ask(s.b, command) }
 
 // awaitWatchers reports false if the count has not fallen to n within limit.
 func (s *server) awaitWatchers(n int, limit time.Duration) bool {
-	for deadline := time.Now().Add(limit); s.tell("count") > n; time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(limit); s.tell("count") > n+s.resident; time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			return false
 		}

@@ -71,7 +71,7 @@ func spread(n, goroutines int, do func(i int)) time.Duration {
 	return time.Since(start)
 }
 
-var table [][]string
+var table, proxyTable [][]string
 
 func addRow(work, stock, ours, ratio string) {
 	table = append(table, []string{work, stock, ours, ratio})
@@ -101,12 +101,17 @@ func short(d time.Duration) string {
 	return d.Round(unit).String()
 }
 
-func printTable() {
+func printTables() {
+	printTable("WORK (medians)\tSTOCK\tOURS\tRATIO", table)
+	printTable("STOCK CLIENTS (medians)\tDIRECT\tGRPC-PROXY\tWATCHPROXY", proxyTable)
+}
+
+func printTable(heading string, table [][]string) {
 	if len(table) == 0 {
 		return
 	}
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(w, "\nWORK (medians)\tSTOCK\tOURS\tRATIO")
+	_, _ = fmt.Fprintln(w, "\n"+heading)
 	for _, row := range table {
 		_, _ = fmt.Fprintln(w, strings.Join(row, "\t"))
 	}

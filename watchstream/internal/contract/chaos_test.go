@@ -37,6 +37,20 @@ const (
 // members, under restarts, partitions, dead links and compaction. $SOAK sets how long,
 // and $SEED which faults come in which order.
 func TestChaos(t *testing.T) {
+	runChaos(t, func(c *chaos, endpoints []string) {
+		_, w := connect(t, c.cluster, via(endpoints...), restless...)
+		c.watcher, c.stats = w, w.Stats
+	})
+}
+
+// restless has small limits, so that a short run has pauses and moves too.
+var restless = []watchstream.Option{
+	watchstream.WithBacklogBudget(64 * kib), watchstream.WithSharedPrefix(chaosPrefix + "1"),
+	watchstream.WithStallTimeout(1200 * time.Millisecond), watchstream.WithCursorRefresh(500 * time.Millisecond),
+}
+
+// runChaos has reach make the Watcher, given the links to the members.
+func runChaos(t *testing.T, reach func(c *chaos, endpoints []string)) {
 	duration, seed := shortChaos, uint64(1)
 	var err error
 	if env := os.Getenv("SOAK"); env != "" {
@@ -49,7 +63,7 @@ func TestChaos(t *testing.T) {
 	}
 	t.Logf("SEED=%d SOAK=%v", seed, duration)
 
-	c := newChaos(t, seed)
+	c := newChaos(t, seed, reach)
 	load, stopLoad := context.WithCancel(t.Context())
 	watching, stopWatching := context.WithCancel(t.Context())
 	defer c.watchers.Wait()
@@ -69,9 +83,9 @@ func TestChaos(t *testing.T) {
 
 	var samples []usage
 	for rng, end := c.rng(), time.Now().Add(duration); time.Now().Before(end); {
-		for _, i := range rng.Perm(len(faults)) {
+		for _, i := range rng.Perm(len(c.faults)) {
 			if time.Now().Before(end) {
-				faults[i](c, rng)
+				c.faults[i](c, rng)
 				c.compact()
 			}
 		}
@@ -82,7 +96,7 @@ func TestChaos(t *testing.T) {
 	c.workers.Wait()
 	require.NoError(t, c.history.Wait(bounded(t)))
 
-	report, stats := c.history.Report(), c.watcher.Stats()
+	report, stats := c.history.Report(), c.stats()
 	t.Logf("%d watches, %d events (%d unverified), %d ended by compaction; %+v",
 		report.Watches, report.Events, report.Unverified, c.compacted.Load(), stats)
 	require.Greater(t, report.Events, 10*report.Unverified)
@@ -123,22 +137,26 @@ func requireFlat(t *testing.T, samples []usage) {
 }
 
 type chaos struct {
-	t       *testing.T
-	seed    uint64
-	streams uint64 // of random numbers
-	cluster *embedtest.Cluster
-	links   []*embedtest.Link
-	history *history.History
-	writers []clientv3.KV // one for each member
-	watcher *watchstream.Watcher
+	t         *testing.T
+	seed      uint64
+	streams   uint64 // of random numbers
+	cluster   *embedtest.Cluster
+	links     []*embedtest.Link
+	history   *history.History
+	writers   []clientv3.KV // one for each member
+	faults    []func(*chaos, *rand.Rand)
+	stormSize int
+	watcher   clientv3.Watcher
+	// stats are those of the Watcher that talks to the members.
+	stats func() watchstream.Stats
 
 	workers, watchers   sync.WaitGroup
 	revision, compacted atomic.Int64
 	nextCompaction      int64
 }
 
-func newChaos(t *testing.T, seed uint64) *chaos {
-	c := &chaos{t: t, seed: seed}
+func newChaos(t *testing.T, seed uint64, reach func(*chaos, []string)) *chaos {
+	c := &chaos{t: t, seed: seed, faults: slices.Clone(faults), stormSize: 2000}
 	c.cluster = embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithConfig(func(cfg *embed.Config) {
 		cfg.SnapshotCount, cfg.SnapshotCatchUpEntries = 1000, 1000 // so that the log is not what grows
 		cfg.WatchProgressNotifyInterval = time.Second
@@ -154,9 +172,7 @@ func newChaos(t *testing.T, seed uint64) *chaos {
 		c.links, c.writers = append(c.links, link), append(c.writers, c.history.KV(writer))
 		endpoints = append(endpoints, link.Endpoint())
 	}
-	// Small limits, so that a short run has pauses and moves too.
-	_, c.watcher = connect(t, c.cluster, via(endpoints...), watchstream.WithBacklogBudget(64*kib), watchstream.WithSharedPrefix(chaosPrefix+"1"),
-		watchstream.WithStallTimeout(1200*time.Millisecond), watchstream.WithCursorRefresh(500*time.Millisecond))
+	reach(c, endpoints)
 	return c
 }
 
@@ -301,7 +317,7 @@ var faults = []func(*chaos, *rand.Rand){
 	func(c *chaos, _ *rand.Rand) { // a storm
 		ctx, kill := context.WithTimeout(withTenant(c.t.Context(), 0), patience)
 		defer kill()
-		inParallel(2000, func(i int) {
+		inParallel(c.stormSize, func(i int) {
 			key := chaosKey(i)
 			if i%4 != 0 {
 				key += strconv.Itoa(i)

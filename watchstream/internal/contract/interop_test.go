@@ -19,16 +19,20 @@ import (
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 
 	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/servetest"
+	"github.com/watchstream/etcdwatch/watchstream/serve"
 )
 
 // With this tag, eachTarget uses the servers in $INTEROP_BIN in place of embedded ones.
 func init() {
 	servers = []server{
-		{"etcd-3.4", func(t *testing.T) backend { return startEtcd(t, "etcd-3.4") }},
-		{"etcd-3.5", func(t *testing.T) backend { return startEtcd(t, "etcd-3.5") }},
-		{"kine", startKine},
+		{name: "etcd-3.4", start: func(t *testing.T) backend { return startEtcd(t, "etcd-3.4") }},
+		{name: "etcd-3.5", start: func(t *testing.T) backend { return startEtcd(t, "etcd-3.5") }},
+		{name: "kine", start: startKine},
 	}
 }
 
@@ -104,6 +108,25 @@ func TestInteropAnIdleStreamIsLeftAloneAndADeadOneReplaced(t *testing.T) {
 		x.link.Freeze()
 		expect(x.T, ch, x.put("/k", ""))
 	})
+}
+
+func TestInteropLocksAndElectionsPassThroughWatchproxy(t *testing.T) {
+	proxy := servetest.Start(t, []string{startEtcd(t, "etcd-3.5").endpoint}, serve.ProxyConfig{})
+	cli, ctx := dial(t, clientv3.Config{Endpoints: []string{proxy.Endpoint}}), bounded(t)
+	lease, err := cli.Grant(ctx, 60)
+	require.NoError(t, err)
+	lock, err := v3lockpb.NewLockClient(cli.ActiveConnection()).Lock(ctx, &v3lockpb.LockRequest{Name: []byte("/lock"), Lease: int64(lease.ID)})
+	require.NoError(t, err)
+	require.Contains(t, string(lock.Key), "/lock/")
+
+	election := v3electionpb.NewElectionClient(cli.ActiveConnection())
+	observed, err := election.Observe(ctx, &v3electionpb.LeaderRequest{Name: []byte("/e")})
+	require.NoError(t, err)
+	_, err = election.Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("/e"), Lease: int64(lease.ID), Value: []byte("me")})
+	require.NoError(t, err)
+	leader, err := observed.Recv()
+	require.NoError(t, err)
+	require.Equal(t, "me", string(leader.Kv.Value))
 }
 
 func TestInteropAuth(t *testing.T) {

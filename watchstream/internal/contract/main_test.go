@@ -3,6 +3,7 @@ package contract
 import (
 	"context"
 	"flag"
+	"os"
 	"strconv"
 	"testing"
 	"time"
@@ -23,6 +24,9 @@ func TestMain(m *testing.M) {
 	// The parallel tests mostly wait for timeouts, so cores are no measure for them.
 	if err := flag.Set("test.parallel", "10"); err != nil {
 		panic(err)
+	}
+	if os.Getenv("WATCHPROXY") != "" {
+		throughWatchproxy()
 	}
 	goleak.VerifyTestMain(m)
 }

@@ -14,6 +14,8 @@ import (
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/inprocess"
+	"github.com/watchstream/etcdwatch/watchstream/internal/servetest"
+	"github.com/watchstream/etcdwatch/watchstream/serve"
 )
 
 // progressInterval is how often the servers send the notices of WithProgressNotify.
@@ -23,6 +25,17 @@ const progressInterval = 200 * time.Millisecond
 type server struct {
 	name  string
 	start func(*testing.T) backend
+	// proxied is set if watches go through our proxy. It has the server's limits, and no others.
+	proxied bool
+}
+
+const watchproxy = "watchproxy"
+
+func (s server) label() string {
+	if s.proxied {
+		return s.name + "+" + watchproxy
+	}
+	return s.name
 }
 
 // backend is a server that runs.
@@ -45,13 +58,13 @@ func startEmbedded(t *testing.T) backend {
 }
 
 var servers = []server{
-	{"inprocess", func(t *testing.T) backend {
+	{name: "inprocess", start: func(t *testing.T) backend {
 		b := startEmbedded(t)
 		b.endpoint = ""
 		return b
 	}},
-	{"tcp", startEmbedded},
-	{"proxy", func(t *testing.T) backend {
+	{name: "tcp", start: startEmbedded},
+	{name: "proxy", start: func(t *testing.T) backend {
 		b := startEmbedded(t)
 		proxy, err := b.cluster.NewProxy()
 		require.NoError(t, err)
@@ -78,8 +91,8 @@ type target struct {
 	store *clientv3.Client
 }
 
-// except lists where a test does not run, and why. A key is a server, a client, or
-// "client/server".
+// except lists where a test does not run, and why. A key is a server, a client,
+// "client/server" or watchproxy.
 type except map[string]string
 
 var onlyOurs = []string{"ours", "twins", "riders"}
@@ -95,7 +108,10 @@ func keep(t *testing.T, skip except, test func(*target)) {
 func eachTarget(t *testing.T, clients []string, skip except, test func(*target)) {
 	for _, s := range servers {
 		for _, client := range clients {
-			t.Run(s.name+"/"+client, func(t *testing.T) {
+			t.Run(s.label()+"/"+client, func(t *testing.T) {
+				if why, ok := skip[watchproxy]; ok && s.proxied {
+					t.Skip(why)
+				}
 				for _, key := range []string{s.name, client, client + "/" + s.name} {
 					if why, ok := skip[key]; ok {
 						t.Skip(why)
@@ -113,6 +129,9 @@ func eachTarget(t *testing.T, clients []string, skip except, test func(*target))
 func newTarget(t *testing.T, s server, client string) *target {
 	x := &target{T: t, backend: s.start(t), server: s.name, client: client}
 	x.store = dial(t, clientv3.Config{Endpoints: []string{x.direct}})
+	if s.proxied {
+		x.endpoint = servetest.Start(t, []string{x.endpoint}, serve.ProxyConfig{}).Endpoint
+	}
 	switch {
 	case x.endpoint != "":
 		x.link = newLink(t, x.endpoint)
