@@ -32,8 +32,9 @@ type subscriber struct {
 	// behind means that the next update is a difference from seen. Until it is
 	// taken, the backlog stays empty.
 	behind bool
-	// resync is due after the next beforeResync updates, or a difference in their
-	// place, so it never repeats a key that was known to be deleted when it fell due.
+	// resync is set while a resync is due. It waits until the beforeResync updates
+	// that were queued ahead of it, or a difference in their place, have been
+	// delivered. So it never repeats a key whose deletion was already queued.
 	resync       bool
 	beforeResync int
 }

@@ -6,12 +6,13 @@ import (
 	"time"
 )
 
-// A barrier is one linearizable read of etcd's revision, on behalf of every
-// reader that joined it before it was sent.
+// A barrier is one linearizable read of etcd's revision, shared by every reader
+// that joined it before it was sent. A consistent read then waits for the copy
+// to reach that revision.
 type barrier struct {
 	done chan struct{}
 	// The rest is set before done is closed.
-	epoch    *epoch // in which revision counts
+	epoch    *epoch // the epoch that revision belongs to
 	revision int64
 	err      error
 }

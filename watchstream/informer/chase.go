@@ -16,10 +16,10 @@ var errStalled = errors.New("the watch does not deliver a change that etcd has")
 // may stand still before etcd is asked to check the whole prefix.
 const progressPatience = 250 * time.Millisecond
 
-// chase brings the view up to each revision that a barrier has found. Events do
-// that by themselves only if the revision touched the prefix. Otherwise it takes
-// either progress, which is cheap but not always there, or a check of the
-// prefix, which always is.
+// chase brings the copy up to each revision that a barrier has found. If that
+// revision changed a key of the prefix, its event does so. If not, chase asks for
+// a progress notification, which is cheap but which not every server gives. Failing
+// that, it has etcd check that the prefix is unchanged, which always works.
 func (inf *Informer) chase(ctx context.Context) {
 	c := chaser{Informer: inf}
 	for {
@@ -88,8 +88,8 @@ func (c *chaser) awaitWatch(e *epoch, t *target) bool {
 	}
 }
 
-// check asks etcd whether the view still holds. If it does not, the watch owes
-// an event. check returns as soon as the view changes, for whatever reason.
+// check asks etcd whether the prefix still equals the copy. If not, an event is
+// on its way, and check waits for it. It returns as soon as the copy changes.
 func (c *chaser) check(e *epoch, t *target) {
 	v := c.store.view.Load()
 	s := v.snapshot
@@ -126,7 +126,7 @@ func (c *chaser) check(e *epoch, t *target) {
 }
 
 // stalled first replaces the watch, which loses nothing and may find a better
-// member. If that does not help, the change is not one that a watch can bring.
+// member. If the new watch stalls at the same place, it has the owner list again.
 func (c *chaser) stalled(v *view) {
 	e := v.snapshot.epoch
 	c.log.Warn("a read is waiting for a stalled watch", zap.Int64("revision", v.snapshot.revision))

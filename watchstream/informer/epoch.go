@@ -22,7 +22,7 @@ type epoch struct {
 	// isEtcd is false for servers such as kine, whose headers name no member.
 	isEtcd bool
 
-	watch  atomic.Pointer[watch]  // the latest, never nil once the epoch is published
+	watch  atomic.Pointer[watch]  // the latest watch; never nil
 	wanted atomic.Pointer[target] // the highest revision that a read has needed
 }
 
@@ -43,8 +43,8 @@ func newEpoch(ctx context.Context, listed *pb.ResponseHeader) *epoch {
 
 func (e *epoch) ended() bool { return e.ctx.Err() != nil }
 
-// contradiction returns an error if a linearizable read, sent after the snapshot was made,
-// seems to come from another history.
+// contradiction returns an error if a linearizable read, sent after the snapshot
+// was made, has a lower revision or another cluster id.
 func (s *Snapshot) contradiction(read *pb.ResponseHeader) error {
 	return health.History{ClusterID: s.epoch.clusterID, Revision: s.revision}.Contradiction(read.GetClusterId(), read.GetRevision())
 }

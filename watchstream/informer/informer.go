@@ -13,8 +13,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/informerhook"
 )
 
-// ErrStopped is the error of every call on an Informer that has stopped. If it
-// was not Stop that stopped it, the error wraps the cause too.
+// ErrStopped is the error of every call on an Informer that has stopped. If
+// something other than Stop stopped it, the error wraps that cause too.
 var ErrStopped = errors.New("informer: stopped")
 
 // An Informer is a local copy of one prefix. Its methods are safe for
@@ -34,9 +34,10 @@ type Informer struct {
 // New starts an informer on the keys that begin with prefix, or on all keys if
 // it is empty. It returns at once; reads wait for the first list.
 //
-// The informer uses cli.KV and cli.Watcher as they are now, with ctx's values.
-// It runs until Stop is called, ctx ends or cli is closed. It retries every
-// failure except a refusal of its first list for lack of permission.
+// The informer keeps the KV and the Watcher that cli has at this call, and
+// passes ctx's values with its requests. It runs until Stop is called, ctx ends
+// or cli is closed. It retries every failure but one: if etcd denies the user
+// the first list, it stops.
 func New(ctx context.Context, cli *clientv3.Client, prefix string, opts ...Option) (*Informer, error) {
 	return start(ctx, cli, prefix, nil, opts)
 }
@@ -67,8 +68,9 @@ func start(ctx context.Context, cli *clientv3.Client, prefix string, d decoder, 
 	inf.remote = newRemote(cli, prefix, inf.monitor)
 	inf.barriers = newBarriers(inf.remote, inf.store)
 	hooks.Backlogs = inf.store.backlogs
-	// Without a leader a member fails requests at once, so that they move on to
-	// another, and ends the watch where it would have let it go silent.
+	// With WithRequireLeader, a member that has no leader fails a read at once,
+	// so that the retry goes to another. It also ends the watch, which would
+	// otherwise stay open and silent.
 	inf.ctx, inf.cancel = context.WithCancelCause(clientv3.WithRequireLeader(ctx))
 
 	inf.running.Go(func() { inf.cancel(newOwner(inf, d).run(inf.ctx)) })

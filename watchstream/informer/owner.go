@@ -31,17 +31,18 @@ const (
 	healthyWatch = 5 * time.Second
 )
 
-// owner is the one goroutine that changes the copy.
+// owner is the one goroutine that changes the copy: it lists, watches and publishes.
 type owner struct {
 	*Informer
 	retry   backoff.Backoff
 	decoder decoder // nil unless the informer is typed
 
-	// keys is never shared: snapshots are copies of it. Between revisions it
-	// equals applied.
+	// keys is the tree that the owner edits. Snapshots get copies of it. Except
+	// while a revision is being applied, it equals applied, the latest snapshot.
 	keys    *tree
 	applied *Snapshot
-	// lastEvent is applied's revision, not counting progress.
+	// lastEvent is the revision of the latest event or list. A progress
+	// notification raises applied's revision, but not this.
 	lastEvent int64
 	// watchFailed is set from the failure of one watch until another has settled.
 	watchFailed bool
@@ -51,7 +52,7 @@ func newOwner(inf *Informer, d decoder) *owner {
 	return &owner{Informer: inf, decoder: d, retry: backoff.Backoff{First: 50 * time.Millisecond, Limit: 5 * time.Second}}
 }
 
-// run returns why it cannot go on.
+// run lists and watches, over and over, and returns why it had to stop.
 func (o *owner) run(ctx context.Context) error {
 	for ; ctx.Err() == nil; o.retry.Sleep(ctx) {
 		err := o.relist(ctx)
@@ -127,8 +128,9 @@ func (o *owner) follow(e *epoch) error {
 		o.monitor.logRetry(zap.InfoLevel, "watching again", zap.Int64("revision", o.applied.revision), zap.Error(err))
 		o.retry.Sleep(e.ctx)
 
-		// A new watch knows nothing of the cluster that the old one saw.
-		seen := o.store.current() // A check may have taken it past applied.
+		// A new watch would not notice that the cluster has been rolled back or
+		// replaced since the old one, so a read checks for that first.
+		seen := o.store.current() // What readers have seen can be ahead of applied.
 		if _, err := o.remote.present(e.ctx, seen); err != nil {
 			e.end(err)
 		}
@@ -187,8 +189,8 @@ func (o *owner) apply(w *watch, resp *clientv3.WatchResponse) error {
 			o.store.publish(Update{Snapshot: o.applied})
 		}
 	}
-	// Revisions come from the events: the header of a catch-up batch is ahead
-	// of them. A Watcher never splits a revision across responses.
+	// Each event's own revision is used, because during a catch-up the header's
+	// is higher. A Watcher never splits a revision across responses.
 	for events := resp.Events; len(events) > 0; {
 		n := 1
 		for n < len(events) && events[n].Kv.ModRevision == events[0].Kv.ModRevision {

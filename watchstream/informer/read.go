@@ -87,8 +87,8 @@ func (inf *Informer) WaitRevision(ctx context.Context, revision int64) (*Snapsho
 	if err := inf.WaitSynced(ctx); err != nil {
 		return nil, err
 	}
-	// Nothing announces a revision outside the prefix, so barriers look for it.
-	// Either a barrier is pending or the time of the next one is set.
+	// No event announces a revision outside the prefix, so this polls with
+	// barriers. At any time it waits for either a barrier or the next poll.
 	var (
 		b       *barrier
 		pending <-chan struct{}

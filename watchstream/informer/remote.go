@@ -38,8 +38,9 @@ type remote struct {
 	prefix     string
 	start, end string
 	monitor    *monitor
-	// overtaken is set for good once progress has proved dishonest after all, as
-	// it can when members of different versions answer the probe and the watch.
+	// overtaken is set for good once an event has arrived behind a progress
+	// notification that covered it. That can happen when a new member answered
+	// the probe and an old one serves the watch.
 	overtaken atomic.Bool
 }
 
@@ -162,9 +163,9 @@ func (r *remote) list(ctx context.Context, maxPage int64) (*tree, *pb.ResponseHe
 	}
 }
 
-// holds reports whether the prefix, at the revision of the header returned,
-// is exactly s. If no key was put after s, every key is one of s; if there are
-// as many, none was deleted. It costs etcd a pass over the prefix.
+// holds reports whether the prefix equals s at the revision of the header that it
+// returns. It does if no key has been put since s and the number of keys is the
+// same, for then none was deleted either. It costs etcd a pass over the prefix.
 func (r *remote) holds(ctx context.Context, s *Snapshot, maxPage int64) (bool, *pb.ResponseHeader, error) {
 	resp, err := r.get(ctx, rangePatience, r.start, clientv3.WithRange(r.end),
 		clientv3.WithMinModRev(s.revision+1), clientv3.WithKeysOnly(), clientv3.WithLimit(1))

@@ -55,9 +55,10 @@ func (s *store) publish(u Update) {
 	}
 }
 
-// advance shows readers a snapshot that etcd has confirmed at a later revision.
-// The owner's cursor stays: a key may have come and gone in between, and
-// subscribers are owed both events. Readers are not taken back through them.
+// advance shows readers the same keys at a later revision, at which etcd has
+// confirmed them. It leaves applied alone: a key may have been created and deleted
+// in between, and subscribers must still get both events. publish keeps those
+// older revisions from readers.
 func (s *store) advance(to *Snapshot) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -29,10 +29,10 @@ const (
 
 var streams atomic.Uint64
 
-// withOwnStream makes etcd's Watcher open a stream for ctx alone. Progress belongs
-// to a whole stream: on a shared one the informer's would reach the caller's
-// other watches, and any of them that was catching up would silence it.
-// watchstream's Watcher prevents both by other means, so there all informers share one.
+// withOwnStream makes etcd's Watcher open a gRPC stream for ctx alone. etcd answers
+// a progress request to every watch on the stream, and not at all while one of them
+// is catching up, so the informer must not share with the caller's other watches.
+// watchstream's Watcher solves both itself, and puts all informers on one stream.
 func withOwnStream(ctx context.Context) context.Context {
 	return metadata.AppendToOutgoingContext(delivery.WithPrivateProgress(ctx), wire.InformerKey, strconv.FormatUint(streams.Add(1), 10))
 }
@@ -47,7 +47,7 @@ type watch struct {
 	// answered is set once progress has arrived.
 	answered atomic.Bool
 
-	// Only the chaser uses the rest.
+	// Only the goroutine of chase uses the rest.
 	nextProbe  time.Time
 	unanswered int
 }
@@ -97,11 +97,11 @@ func (w *watch) requestProgress(r *remote) {
 	_ = r.watcher.RequestProgress(ctx) // A failure is as good as silence, which the chaser expects.
 }
 
-// probe tells etcd 3.4.38, 3.5.24, 3.6.6 and later from older
-// releases, with no permission needed. All refuse this watch, but the older for
-// its empty range and the newer, which have every fix to the order of progress
-// and events, for its revision. It has its own stream because etcd's Watcher
-// passes a refusal on to the other watches of a stream.
+// probe finds out whether the server's progress can be trusted, as it can from
+// etcd 3.4.38, 3.5.24 and 3.6.6. It opens a watch that needs no permission and that
+// every release refuses: older ones for its empty range, and these for its revision.
+// It has its own stream because etcd's Watcher passes a refusal on to the other
+// watches of a stream.
 func (w *watch) probe(r *remote) {
 	// Ending w must not cancel the probe half open: see openGrace.
 	ctx, cancel := context.WithTimeout(withOwnStream(context.WithoutCancel(w.ctx)), probeTimeout)

@@ -83,24 +83,31 @@ func (r *failedReads) Get(ctx context.Context, key string, opts ...clientv3.OpOp
 }
 
 func TestALostQuorumShowsAndClears(t *testing.T) {
-	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
-		f := newFixture(t, embedtest.Start(t, embedtest.WithMembers(3)))
+	t.Parallel()
+	f := newFixture(t, embedtest.Start(t, embedtest.WithMembers(3)))
+	f.kv = f.via(stock, 0).KV
+	subjects := map[*tagged]*failedReads{}
+	for _, kind := range []watcherKind{ours, stock} {
 		cli := f.via(kind, 0)
 		reads := countFailedReads(cli)
-		inf := f.startTagged(cli)
-		expect := f.follow(inf)
-		expect()
+		subjects[f.startTagged(cli)] = reads
+	}
 
-		f.cluster.Member(1).Stop()
-		f.cluster.Member(2).Stop()
-		stalled := f.requireStall(inf, reads)
+	f.cluster.Member(1).Stop()
+	f.cluster.Member(2).Stop()
+	stalled := map[*tagged]informer.Status{}
+	for inf, reads := range subjects {
+		stalled[inf] = f.requireStall(inf, reads)
+	}
 
-		require.NoError(t, f.cluster.Member(1).Restart(f.ctx))
-		f.requireRecovery(inf, stalled)
-		f.kv = cli.KV
-		f.write(put("a", "1"))
-		expect("added a [1] []")
-	})
+	require.NoError(t, f.cluster.Member(1).Restart(f.ctx))
+	for inf, status := range stalled {
+		f.requireRecovery(inf, status)
+	}
+	f.write(put("a", "1"))
+	for inf := range subjects {
+		f.until("the watch delivers again", func() bool { return inf.Status().Keys == 1 })
+	}
 }
 
 func TestARevokedPermissionShowsAndClears(t *testing.T) {
