@@ -56,6 +56,17 @@ const (
 	activities
 )
 
+// A severity is the worst that has happened since the informer was last healthy.
+// Each rise is logged: a denial will not pass by itself, so it is news even
+// during an outage.
+type severity int
+
+const (
+	healthy severity = iota
+	failing
+	denied
+)
+
 // A monitor records how the informer's dealings with etcd turn out. It logs
 // when they begin to fail and when they recover, and not each retry.
 type monitor struct {
@@ -63,6 +74,7 @@ type monitor struct {
 
 	mu       sync.Mutex
 	failures [activities]error // of the latest attempt at each
+	severity severity
 	// lastRead is when a read last ended, well or not.
 	lastContact, lastRead time.Time
 }
@@ -76,26 +88,31 @@ func (m *monitor) heard() {
 
 // record notes the outcome of an attempt.
 func (m *monitor) record(a activity, err error) {
-	before, after := m.swap(a, err)
-	switch {
-	case before != nil && after == nil:
+	switch before, after := m.update(a, err); {
+	case after > before:
+		m.log.Warn("the informer is stalled, and its copy may be out of date", zap.Error(err))
+	case after < before:
 		m.log.Info("the informer has recovered")
-	// A refusal will not pass by itself, so it is news even during an outage.
-	case before == nil && after != nil, refused(after) && !refused(before):
-		m.log.Warn("the informer is stalled, and its copy may be out of date", zap.Error(after))
 	}
 }
 
-// swap returns what failure would have returned before and after it.
-func (m *monitor) swap(a activity, err error) (before, after error) {
+// update returns the severity before and after an attempt.
+func (m *monitor) update(a activity, err error) (before, after severity) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if a == reading {
 		m.lastRead = time.Now()
 	}
-	before = m.worst()
-	m.failures[a] = err
-	return before, m.worst()
+	m.failures[a], before = err, m.severity
+	switch worst := m.worst(); {
+	case worst == nil:
+		m.severity = healthy
+	case refused(worst):
+		m.severity = denied
+	default:
+		m.severity = max(m.severity, failing)
+	}
+	return before, m.severity
 }
 
 // worst prefers a refusal to any other failure. The caller holds mu.

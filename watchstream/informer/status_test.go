@@ -97,12 +97,12 @@ func TestWatchesThatKeepFailingShowThoughReadsSucceed(t *testing.T) {
 	})
 }
 
-func TestARefusalIsLoggedEvenDuringAnOutage(t *testing.T) {
+func TestARefusalIsLoggedOnceEvenDuringAnOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		core, logs := observer.New(zap.InfoLevel)
 		began := time.Now()
 		afterTheList(func(context.Context) error {
-			if time.Since(began) < time.Minute {
+			if time.Since(began)/time.Minute%2 == 0 {
 				return rpctypes.ErrNoLeader
 			}
 			return rpctypes.ErrPermissionDenied

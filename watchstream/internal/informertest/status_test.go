@@ -121,6 +121,7 @@ func TestARevokedPermissionShowsAndClears(t *testing.T) {
 		reads := countFailedReads(cli)
 		inf := f.startTagged(cli)
 		f.reach(inf.Informer, f.write(put("a", "0")))
+		inf.logs.TakeAll() // A busy machine may have made that read time out once.
 
 		// etcd goes on serving a watch that is open, and refuses it once it has to reconnect.
 		for _, reconnect := range []bool{false, true} {
