@@ -111,7 +111,9 @@ func (o *owner) follow(e *epoch) error {
 		w.end(err)
 		if !e.ended() {
 			// One broken watch is routine. Two in a row mean that events are not arriving.
-			if o.watchFailed {
+			// A lost leader is recorded at once, because the reads that follow only time out,
+			// and so could not name the cause.
+			if o.watchFailed || errors.Is(err, rpctypes.ErrNoLeader) {
 				o.monitor.record(watching, err)
 			}
 			o.watchFailed = true

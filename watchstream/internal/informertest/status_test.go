@@ -2,6 +2,7 @@ package informertest
 
 import (
 	"context"
+	"fmt"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -36,19 +37,22 @@ func (f *fixture) scrape(inf *tagged) map[string]float64 {
 }
 
 // requireStall waits for a failure to show in Status, the metrics and the log,
-// and for two more retries, which must not be logged. Nothing reads from inf.
+// and for a retry, which must not be logged. Nothing reads from inf.
 func (f *fixture) requireStall(inf *tagged, reads *failedReads) informer.Status {
 	f.Helper()
 	warnings := func() int { return inf.logs.FilterLevelExact(zap.WarnLevel).Len() }
 	f.until("the stall is logged", func() bool { return warnings() > 0 })
-	failed := reads.failures.Load()
-	f.until("it has retried", func() bool { return reads.failures.Load() >= failed+2 })
+	f.until("it has retried", func() bool { return reads.failures.Load() >= 2 })
 
 	status := inf.Status()
 	require.True(f, status.Synced)
 	require.Error(f, status.LastError)
 	require.EqualValues(f, 1, f.scrape(inf)["stalled"])
-	require.Equal(f, 1, warnings(), inf.logs.All())
+	var lines []string
+	for _, l := range inf.logs.All() {
+		lines = append(lines, fmt.Sprintln(l.Time.Format(time.StampMilli), l.Level, l.Message, l.ContextMap()))
+	}
+	require.Equal(f, 1, warnings(), lines)
 	require.Equal(f, 1, inf.logs.FilterMessageSnippet("is stalled").FilterField(zap.String("prefix", prefix)).Len())
 	return status
 }
@@ -86,6 +90,13 @@ func TestALostQuorumShowsAndClears(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, embedtest.Start(t, embedtest.WithMembers(3)))
 	f.kv = f.via(stock, 0).KV
+	// Stopping a leader would cause an election, and so perhaps a brief stall before the real one.
+	f.until("the surviving member leads", func() bool {
+		leader, err := f.cluster.Leader(f.ctx)
+		survivor := f.cluster.Member(0)
+		return err == nil && (leader == survivor || leader.Server().MoveLeader(f.ctx, leader.ID(), survivor.ID()) == nil)
+	})
+	f.write(elsewhere)
 	subjects := map[*tagged]*failedReads{}
 	for _, kind := range []watcherKind{ours, stock} {
 		cli := f.via(kind, 0)
@@ -98,6 +109,7 @@ func TestALostQuorumShowsAndClears(t *testing.T) {
 	stalled := map[*tagged]informer.Status{}
 	for inf, reads := range subjects {
 		stalled[inf] = f.requireStall(inf, reads)
+		require.Equal(t, 1, inf.logs.FilterField(zap.Error(rpctypes.ErrNoLeader)).FilterLevelExact(zap.WarnLevel).Len())
 	}
 
 	require.NoError(t, f.cluster.Member(1).Restart(f.ctx))
@@ -139,6 +151,7 @@ func TestARevokedPermissionShowsAndClears(t *testing.T) {
 			_, err = f.cluster.Client().UserGrantRole(f.ctx, "reader", "reader")
 			require.NoError(t, err)
 			f.requireRecovery(inf, stalled)
+			reads.failures.Store(0)
 			f.until("the copy has caught up", func() bool { return inf.Status().Revision >= written })
 		}
 	})

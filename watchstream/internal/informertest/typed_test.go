@@ -89,8 +89,8 @@ func namesOf(items iter.Seq[informer.Item[tags]]) (names []string) {
 	return names
 }
 
-func (f *fixture) lookUp(s *informer.TypedSnapshot[tags], index, value string) []string {
-	items, err := s.ByIndex(index, value)
+func (f *fixture) lookUp(s *informer.TypedSnapshot[tags], tag string) []string {
+	items, err := s.ByIndex("tag", tag)
 	require.NoError(f, err)
 	return namesOf(slices.Values(items))
 }
@@ -113,7 +113,7 @@ func TestEachValueIsDecodedOnceWhateverTheSubscribersAndLists(t *testing.T) {
 	for _, expect := range subscribers {
 		u := expect("updated a [blue] [red]", "deleted b [red] []", "deleted c [red] []", "added c [green] []")
 		require.True(t, u.Diff)
-		require.Equal(t, []string{"d"}, f.lookUp(u.Snapshot, "tag", "red"))
+		require.Equal(t, []string{"d"}, f.lookUp(u.Snapshot, "red"))
 	}
 	resyncing := f.follow(inf, informer.WithResync(time.Millisecond))
 	resyncing("added a [blue] []", "invalid bad [] []", "added c [green] []", "added d [red] []")
@@ -137,8 +137,8 @@ func TestAValueThatDoesNotDecodeIsReportedByKeyAndNeverPassesForDeleted(t *testi
 			u := expect("invalid a [] [red]", "added b [red] []")
 			require.Equal(t, 1, u.Snapshot.Len())
 			require.Equal(t, []string{"b"}, namesOf(u.Snapshot.All()))
-			require.Equal(t, []string{"b"}, f.lookUp(u.Snapshot, "tag", "red"))
-			require.Empty(t, f.lookUp(u.Snapshot, "tag", bad))
+			require.Equal(t, []string{"b"}, f.lookUp(u.Snapshot, "red"))
+			require.Empty(t, f.lookUp(u.Snapshot, bad))
 
 			_, found, err := inf.Get(f.ctx, "p/a")
 			require.False(t, found)
@@ -278,6 +278,6 @@ func TestAValueThatIsPutAndDeletedInOneRevisionReachesSubscribers(t *testing.T) 
 	nested := func(ops ...clientv3.Op) clientv3.Op { return clientv3.OpTxn(nil, ops, nil) }
 	f.write(nested(put("a", "2"), put("b", "3")), nested(del("a"), del("b")))
 	u := expect("updated a [2] [1]", "added b [3] []", "deleted a [2] []", "deleted b [3] []")
-	require.Empty(t, f.lookUp(u.Snapshot, "tag", "2"))
+	require.Empty(t, f.lookUp(u.Snapshot, "2"))
 	require.EqualValues(t, 3, inf.decodes.Load())
 }
