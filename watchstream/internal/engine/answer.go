@@ -136,7 +136,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	f.state, f.createdAt = live, h.Revision
 	cursor := f.from
 	switch {
-	case f.size == 0 && f.origin != forPrefix:
+	case f.size == 0 && f.origin != forPrefix && s.conn.party.scoutOf(f) == nil:
 		e.drop(f)
 		return
 	case c.purpose == fromCursor:

@@ -27,6 +27,7 @@ type origin uint8
 const (
 	watched   origin = iota // a Watch call asked for it
 	forPrefix               // the engine keeps it for a shared prefix
+	scouting                // the engine fetches history with it for a shared prefix
 	measured                // as watched, but the server has since shown how far behind it is
 	displaced               // it was live, and must begin again on whichever stream suits it
 	resumed                 // it was on the live stream when that broke, and stays there

@@ -100,9 +100,20 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	if held != nil || r.Fragment {
 		events = s.reassemble(f, append(held, r.Events...), r.Fragment)
 	}
-	if len(events) == 0 {
-		return
+	switch {
+	case len(events) == 0:
+	case f.origin == scouting:
+		s.scouted(f, events, h)
+	default:
+		if s.accept(f, events, h); f.state == live && !s.over() && f.hasRiders() {
+			s.followScouts(h)
+			s.sendScouts(f, events, h.Revision)
+		}
 	}
+}
+
+// accept delivers whole revisions that follow the cursor of the live feed f with no gap.
+func (s *Stream) accept(f *feed, events []*mvccpb.Event, h wire.Header) {
 	good, ending := s.vet(f, events, h)
 	if len(good) > 0 {
 		s.deliver(f, good, h)

@@ -54,6 +54,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 		}
 	}
 	c.wanted = nil
+	buf = s.takeScouts(buf)
 	var host *feed
 	for n := 0; n < maxTake && s.mayCreate() && s.queue.NextCreate() != nil; n++ {
 		f := s.queue.NextCreate()
@@ -83,7 +84,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 // sendable reports whether Take has a request to return. A connection's first probe does not count, as
 // the driver takes that without being woken.
 func (s *Stream) sendable() bool {
-	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 || len(s.conn.wanted) > 0 ||
+	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 || len(s.conn.wanted) > 0 || s.conn.scoutsUnsent ||
 		(s.mayCreate() && (s.queue.NextCreate() != nil || s.wantsProbe())))
 }
 

@@ -84,9 +84,12 @@ type connection struct {
 	denied []string
 	// wanted has the shared prefixes that are to be created so that feeds that are already live can
 	// board them.
-	wanted    []wire.Spec
-	fragments map[int64][]*mvccpb.Event // the unfinished response of a live feed
-	progress  progress
+	wanted []wire.Spec
+	// party is catching a shared prefix up.
+	party        party
+	scoutsUnsent bool
+	fragments    map[int64][]*mvccpb.Event // the unfinished response of a live feed
+	progress     progress
 	// refreshes counts the calls of Refresh since the last checkpoint, if checkpoints are on.
 	refreshes int
 
