@@ -25,7 +25,8 @@ type delayedEvent[E any] struct {
 // ErrStopped, or if delay is negative.
 //
 // Under [Config.Window] a key has one delayed event at most: a later Submit or
-// SubmitAfter replaces it. Otherwise their number has no bound.
+// SubmitAfter replaces it. It stays delayed while its key has an event queued.
+// Without a Window, the number of delayed events has no bound.
 func (d *Dispatcher[E]) SubmitAfter(key string, event E, delay time.Duration) error {
 	if delay < 0 {
 		return fmt.Errorf("keyed: the delay is %v: it must not be negative", delay)
@@ -53,6 +54,7 @@ func (d *Dispatcher[E]) SubmitAfter(key string, event E, delay time.Duration) er
 		l.delays.timer.Reset(delay)
 	}
 	d.stats.Delayed++
+	d.acceptBlocked() // The event that this one replaced may have been first in line.
 	return nil
 }
 
@@ -65,20 +67,32 @@ func (d *Dispatcher[E]) offerDue(l *lane[E]) {
 			l.delays.timer.Reset(wait)
 			return
 		}
+		// Under a Window a key queues one event at most. This one stays where a later
+		// event can replace it, and is offered again at the end of the key's turn.
+		if d.cfg.Window > 0 && l.pending.Len() > 0 {
+			return
+		}
 		l.delays.events[0] = delayedEvent[E]{}
 		if l.delays.events = l.delays.events[1:]; len(l.delays.events) == 0 {
 			d.takeDelayed(l)
 		}
-		d.offer(Item[E]{l.key, next.event}, true)
+		if place := d.offer(Item[E]{l.key, next.event}, true); d.cfg.Window > 0 {
+			l.blocked = place
+		}
 		d.forgetIfEmpty(l)
 	}
 }
 
+// replaceDelayed drops the delayed event of a lane under a Window, if it has one.
 func (d *Dispatcher[E]) replaceDelayed(l *lane[E]) {
-	for range d.takeDelayed(l) {
-		d.stats.Delayed--
-		d.stats.Replaced++
+	if l.blocked != nil {
+		d.blocked.Remove(l.blocked)
+		l.blocked = nil
+	} else if d.takeDelayed(l) == nil {
+		return
 	}
+	d.stats.Delayed--
+	d.stats.Replaced++
 }
 
 func (d *Dispatcher[E]) takeDelayed(l *lane[E]) []delayedEvent[E] {

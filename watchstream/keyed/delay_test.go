@@ -76,3 +76,28 @@ func TestStopReturnsDelayedEventsWithoutWaitingForThem(t *testing.T) {
 		require.Equal(t, keyed.Stats{Handled: 2}, r.Stats())
 	})
 }
+
+func TestUnderAWindowDueEventsOfABusyKeyDoNotPileUp(t *testing.T) {
+	for name, c := range map[string]struct {
+		maxPending int
+		want       []string
+	}{
+		"with room":    {100, []string{"a0", "b0", "a1", "a50"}},
+		"without room": {1, []string{"a0", "b0", "a50"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := newRig(t, keyed.Config[int]{Window: time.Millisecond, Concurrency: 1, MaxPending: c.maxPending})
+				r.submit("a", 0)
+				r.after(time.Millisecond)
+				r.submit("b", 0)
+				for event := 1; event <= 50; event++ {
+					r.submitAfter(0, "a", event)
+					r.after(time.Millisecond)
+				}
+				assert.Equal(t, c.want, r.after(time.Hour))
+				assert.Equal(t, keyed.Stats{Handled: uint64(len(c.want)), Replaced: uint64(52 - len(c.want))}, r.Stats())
+			})
+		})
+	}
+}

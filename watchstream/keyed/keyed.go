@@ -167,6 +167,7 @@ func (d *Dispatcher[E]) accept(item Item[E], delayed bool) bool {
 		l = d.newLane(item.Key)
 	}
 	if delayed {
+		l.blocked = nil
 		d.stats.Delayed--
 	}
 	l.pending.Push(item.Event)

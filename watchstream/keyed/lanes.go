@@ -1,6 +1,7 @@
 package keyed
 
 import (
+	"container/list"
 	"slices"
 	"strings"
 	"time"
@@ -40,6 +41,9 @@ type lane[E any] struct {
 
 	failure *failure   // nil unless the key's last attempt failed under Config.Retry
 	delays  *delays[E] // nil unless the key has delayed events
+	// blocked is set, under a Window only, while the key's delayed event is due and
+	// waits for room. It is the event's place in the Dispatcher's blocked.
+	blocked *list.Element
 }
 
 func (l *lane[E]) runnable() bool {
@@ -61,7 +65,7 @@ func (d *Dispatcher[E]) newLane(key string) *lane[E] {
 }
 
 func (d *Dispatcher[E]) forgetIfEmpty(l *lane[E]) {
-	if l.phase == idle && l.pending.Len() == 0 && l.delays == nil {
+	if l.phase == idle && l.pending.Len() == 0 && l.delays == nil && l.blocked == nil {
 		d.lanes.Delete(l.key)
 	}
 }

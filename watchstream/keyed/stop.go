@@ -74,6 +74,7 @@ func (d *Dispatcher[E]) beginStop() {
 		for _, e := range d.takeDelayed(l) {
 			d.left.Delayed = append(d.left.Delayed, Item[E]{l.key, e.event})
 		}
+		l.blocked = nil
 		d.closeWindow(l)
 		d.endBackoff(l)
 		d.schedule(l)

@@ -90,6 +90,7 @@ func (d *Dispatcher[E]) endTurn(l *lane[E]) {
 	}
 	l.err, l.again = nil, false
 	d.enqueue(l)
+	d.offerDue(l)
 	d.forgetIfEmpty(l)
 }
 
