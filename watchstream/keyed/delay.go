@@ -17,6 +17,9 @@ type delays[E any] struct {
 type delayedEvent[E any] struct {
 	event E
 	due   time.Time
+	// outdated is set if a running handler may have put off its own event while a
+	// newer one was queued. It must not replace that one, even if that one fails.
+	outdated bool
 }
 
 // SubmitAfter accepts an event that joins the end of its key's queue once delay has
@@ -49,7 +52,8 @@ func (d *Dispatcher[E]) SubmitAfter(key string, event E, delay time.Duration) er
 	}
 	events := l.delays.events
 	i := sort.Search(len(events), func(i int) bool { return events[i].due.After(due) })
-	l.delays.events = slices.Insert(events, i, delayedEvent[E]{event, due})
+	outdated := l.phase == running && l.pending.Len() > 0
+	l.delays.events = slices.Insert(events, i, delayedEvent[E]{event, due, outdated})
 	if i == 0 {
 		l.delays.timer.Reset(delay)
 	}
@@ -69,7 +73,7 @@ func (d *Dispatcher[E]) offerDue(l *lane[E]) {
 		}
 		// Under a Window a key queues one event at most. This one stays where a later
 		// event can replace it, and is offered again at the end of the key's turn.
-		if d.cfg.Window > 0 && l.pending.Len() > 0 {
+		if d.cfg.Window > 0 && (l.pending.Len() > 0 || next.outdated && l.phase != idle) {
 			return
 		}
 		l.delays.events[0] = delayedEvent[E]{}

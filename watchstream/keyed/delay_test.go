@@ -77,6 +77,37 @@ func TestStopReturnsDelayedEventsWithoutWaitingForThem(t *testing.T) {
 	})
 }
 
+func TestAnEventThatItsHandlerDelaysDoesNotReplaceANewerOneThatFailed(t *testing.T) {
+	for _, delay := range []time.Duration{0, time.Minute} {
+		synctest.Test(t, func(t *testing.T) {
+			var r *rig
+			cfg := keyed.Config[int]{Window: time.Second, Retry: &keyed.Retry{MinDelay: time.Hour}}
+			r = failing(t, cfg, func(key string, event int) bool {
+				stats := r.Stats()
+				if stats.Handled == 0 {
+					r.submit(key, 2)
+					r.submitAfter(delay, key, event)
+				}
+				return event == 2 && stats.Failures == 0
+			})
+			r.submit("a", 1)
+			assert.Equal(t, []string{"a1", "a2", "a2", "a1"}, r.after(2*time.Hour), "delayed by %v", delay)
+		})
+	}
+}
+
+func TestUnderAWindowAnEventDelayedAfterAFailureReplacesTheFailedOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := failing(t, keyed.Config[int]{Window: time.Second, Retry: &keyed.Retry{MinDelay: time.Hour}},
+			func(_ string, event int) bool { return event == 1 })
+		r.submit("a", 1)
+		r.after(time.Minute)
+		r.submitAfter(0, "a", 2)
+		require.Equal(t, []string{"a1", "a2"}, r.after(0))
+		require.Equal(t, keyed.Stats{Handled: 1, Failures: 1, Replaced: 1}, r.Stats())
+	})
+}
+
 func TestUnderAWindowDueEventsOfABusyKeyDoNotPileUp(t *testing.T) {
 	for name, c := range map[string]struct {
 		maxPending int
