@@ -154,7 +154,7 @@ func (f *follower) readWithoutQuorum(ctx context.Context) {
 }
 
 // verifyOnDoubt has the informer check its copy against etcd when a backend fails. etcd's own
-// Watcher is silent after a restore, and only a consistent read makes the informer notice.
+// Watcher is silent on a dead link, and only a consistent read makes the informer notice.
 func (f *follower) verifyOnDoubt(ctx context.Context, inf *informer.Informer) {
 	// Every client loses a backend at once, and gRPC asks again for as long as it is down.
 	pace := backoff.Backoff{First: time.Second, Limit: 30 * time.Second}
