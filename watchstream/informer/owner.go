@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -21,9 +22,12 @@ var (
 	errWatchClosed = errors.New("the watch was closed")
 	errDiverged    = errors.New("an event does not follow from the local copy")
 	errOvertaken   = errors.New("progress overtook an event")
+	errNotOpened   = errors.New("the watch has not opened within " + openPatience.String())
 )
 
 const (
+	// openPatience is how long a watch may take to open before Status counts it as failing.
+	openPatience = 10 * time.Second
 	// settledWatch is how long a watch must stay open for Status to count it as
 	// working. A refusal comes sooner.
 	settledWatch = time.Second
@@ -150,9 +154,24 @@ func needsList(err error) bool {
 		status.Code(err) == codes.ResourceExhausted // A response that is too large would only come again.
 }
 
+// open opens w, and records a failure if that takes long. A Watcher retries
+// without a word for as long as streams fail, which they can while reads succeed.
+func (o *owner) open(w *watch) clientv3.WatchChan {
+	var timing sync.WaitGroup
+	defer timing.Wait()
+	opening, opened := context.WithCancel(w.ctx)
+	defer opened()
+	timing.Go(func() {
+		if backoff.Sleep(opening, openPatience); opening.Err() == nil {
+			o.monitor.record(watching, errNotOpened)
+		}
+	})
+	return w.open(o.remote, o.applied.revision+1)
+}
+
 // consume applies one watch's responses, and returns why it ended.
 func (o *owner) consume(w *watch) error {
-	responses := w.open(o.remote, o.applied.revision+1)
+	responses := o.open(w)
 	settled := time.After(settledWatch)
 	for {
 		select {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
@@ -94,6 +95,37 @@ func TestWatchesThatKeepFailingShowThoughReadsSucceed(t *testing.T) {
 		time.Sleep(7 * time.Second)
 		require.NoError(t, inf.Status().LastError)
 		require.Equal(t, 1, logs.Len())
+	})
+}
+
+// unopened is a Watcher whose calls wait until the channel is closed.
+type unopened struct {
+	clientv3.Watcher
+	open chan struct{}
+}
+
+func (u unopened) Watch(ctx context.Context, _ string, _ ...clientv3.OpOption) clientv3.WatchChan {
+	select {
+	case <-u.open:
+	case <-ctx.Done():
+	}
+	return make(chan clientv3.WatchResponse)
+}
+
+func TestAWatchThatDoesNotOpenShowsThoughReadsSucceed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server, watcher := afterTheList(func(context.Context) error { return nil }), unopened{open: make(chan struct{})}
+		inf, err := informer.New(t.Context(), &clientv3.Client{KV: server, Watcher: watcher}, "p/")
+		require.NoError(t, err)
+		defer inf.Stop()
+		time.Sleep(9 * time.Second)
+		require.NoError(t, inf.Status().LastError)
+		time.Sleep(time.Minute)
+		require.ErrorContains(t, inf.Status().LastError, "the watch has not opened")
+
+		close(watcher.open)
+		time.Sleep(2 * time.Second)
+		require.NoError(t, inf.Status().LastError)
 	})
 }
 
