@@ -24,8 +24,8 @@ func Slog(logger *slog.Logger) *zap.Logger {
 // slogCore is a [zapcore.Core] that writes to a [slog.Handler].
 type slogCore struct {
 	handler slog.Handler
-	// attrs are the fields given to With. They are not passed on to the handler until Write,
-	// because a namespace among them would then enclose the logger's name as well.
+	// attrs are the fields given to With, from the first namespace on. They are not passed on to
+	// the handler until Write, because the namespace would then enclose the logger's name as well.
 	attrs []slog.Attr
 }
 
@@ -33,12 +33,24 @@ type slogCore struct {
 // after it belong to its group.
 type groupStart struct{}
 
+func startsGroup(a slog.Attr) bool {
+	_, ok := a.Value.Any().(groupStart)
+	return ok
+}
+
 func (c slogCore) Enabled(level zapcore.Level) bool {
 	return c.handler.Enabled(context.Background(), slogLevel(level))
 }
 
+// With lets the handler read fields now, as zap's own cores do, since the caller may go on to
+// change what they point to.
 func (c slogCore) With(fields []zapcore.Field) zapcore.Core {
-	return slogCore{handler: c.handler, attrs: slices.Concat(c.attrs, fieldAttrs(fields))}
+	attrs := slices.Concat(c.attrs, fieldAttrs(fields))
+	n := slices.IndexFunc(attrs, startsGroup)
+	if n < 0 {
+		n = len(attrs)
+	}
+	return slogCore{handler: c.handler.WithAttrs(attrs[:n:n]), attrs: attrs[n:]}
 }
 
 func (c slogCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
@@ -108,7 +120,7 @@ func objectAttrs(object map[string]any) []slog.Attr {
 
 func nestGroups(attrs []slog.Attr) []slog.Attr {
 	for i, a := range attrs {
-		if _, ok := a.Value.Any().(groupStart); ok {
+		if startsGroup(a) {
 			return append(attrs[:i:i], slog.GroupAttrs(a.Key, nestGroups(attrs[i+1:])...))
 		}
 	}

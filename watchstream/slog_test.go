@@ -43,8 +43,17 @@ func TestSlogCarriesFieldsNamesAndTheCaller(t *testing.T) {
 	var got map[string]json.RawMessage
 	require.NoError(t, json.Unmarshal([]byte(out.String()), &got))
 	require.Contains(t, string(got["source"]), "TestSlogCarriesFieldsNamesAndTheCaller")
-	require.Contains(t, out.String(), `"msg":"hello","app":"a","logger":"etcd.client","n":1,`+
+	require.Contains(t, out.String(), `"msg":"hello","app":"a","n":1,"logger":"etcd.client",`+
 		`"call":{"key":"/k\n","took":1000000000,"error":"no","to":["x","y"],"peer":{"id":7}}}`)
+}
+
+func TestSlogReadsTheFieldsOfWithAtOnce(t *testing.T) {
+	var out strings.Builder
+	labels := map[string]string{"zone": "a"}
+	logger := watchstream.Slog(slog.New(slog.NewJSONHandler(&out, nil))).With(zap.Any("labels", labels))
+	labels["zone"] = "b" // which would race with any goroutine that logs
+	logger.Info("hello")
+	require.Contains(t, out.String(), `"labels":{"zone":"a"}`)
 }
 
 func TestSlogOfNilIsTheDefaultLogger(t *testing.T) {
