@@ -31,7 +31,10 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/discovery"
 )
 
-const service = "greeter"
+const (
+	service     = "greeter"
+	callTimeout = time.Second
+)
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -79,7 +82,7 @@ func serve(ctx context.Context, cli *clientv3.Client, listen string, ttl time.Du
 	healthpb.RegisterHealthServer(server, health.NewServer()) // in place of a service of your own
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(listener) }()
-	defer server.GracefulStop() // after the record is gone, so that no new client is sent here
+	defer drain(server) // after the record is gone, so that no new client is sent here
 
 	addr := listener.Addr().String()
 	starting, cancel := context.WithTimeout(ctx, 30*time.Second)
@@ -94,6 +97,12 @@ func serve(ctx context.Context, cli *clientv3.Client, listen string, ttl time.Du
 	case err = <-failed:
 	}
 	return errors.Join(err, registration.Close())
+}
+
+// drain lets calls finish, and then ends those that are left, as a stream may never finish by itself.
+func drain(server *grpc.Server) {
+	defer time.AfterFunc(callTimeout, server.Stop).Stop()
+	server.GracefulStop()
 }
 
 func call(ctx context.Context, cli *clientv3.Client, out io.Writer) error {
@@ -121,7 +130,7 @@ func call(ctx context.Context, cli *clientv3.Client, out io.Writer) error {
 }
 
 func callOnce(ctx context.Context, conn *grpc.ClientConn) string {
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	var backend peer.Peer
 	if _, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{}, grpc.Peer(&backend)); err != nil {

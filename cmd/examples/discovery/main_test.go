@@ -11,6 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 )
@@ -91,6 +94,22 @@ func TestTheCallerFollowsItsBackendsThroughFaults(t *testing.T) {
 	require.NoError(t, b.stop())
 	require.EqualValues(t, 1, records())
 	caller.prints(t, "answered by "+addr)
+}
+
+func TestABackendStopsThoughAClientKeepsAStreamOpen(t *testing.T) {
+	backend := start(t, "serve", "-endpoints="+embedtest.Start(t).Endpoints()[0])
+	conn, err := grpc.NewClient(backend.prints(t, "serving on "), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	require.NoError(t, err)
+	defer func() { _ = conn.Close() }()
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	stream, err := healthpb.NewHealthClient(conn).Watch(ctx, &healthpb.HealthCheckRequest{})
+	require.NoError(t, err)
+	_, err = stream.Recv()
+	require.NoError(t, err)
+
+	require.NoError(t, backend.stop())
+	require.NoError(t, ctx.Err(), "the backend waited until the client gave up")
 }
 
 func TestAMistakeGetsTheUsage(t *testing.T) {
