@@ -71,9 +71,11 @@ func proxyFanOut(b *testing.B, clients, writes, rounds int) {
 		}
 		var consumers, delivered sync.WaitGroup
 		var ended atomic.Bool
+		ctx, cancel := context.WithTimeout(b.Context(), 5*time.Minute) // a lost event would be awaited for ever
+		defer cancel()
 		fleet := make([]*clientv3.Client, clients)
 		watch := func(client, k int) {
-			ch := fleet[client].Watch(b.Context(), key(k))
+			ch := fleet[client].Watch(ctx, key(k))
 			delivered.Add(1)
 			consumers.Go(func() {
 				defer delivered.Done()
