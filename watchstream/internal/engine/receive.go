@@ -31,6 +31,7 @@ func (s *Stream) Receive(r *pb.WatchResponse) {
 func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 	if r.Created {
 		s.answered(r, h)
+		s.sendScouts()
 		return
 	}
 	ends := r.Canceled || r.CompactRevision != 0
@@ -43,6 +44,7 @@ func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 	case ends:
 		s.cancelled(f, r, h)
 	case f.state != live:
+		s.conn.party.discard(r.Events)
 		if f.sweep == sweeping {
 			f.sweep = needsSweep
 		}
@@ -107,7 +109,7 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	default:
 		if s.accept(f, events, h); f.state == live && !s.over() && f.hasRiders() {
 			s.followScouts(h)
-			s.sendScouts(f, events, h.Revision)
+			s.planScouts(f, events, h.Revision)
 		}
 	}
 }

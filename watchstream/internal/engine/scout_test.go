@@ -4,8 +4,10 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"testing"
+	"weak"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -94,27 +96,40 @@ func outage(t *testing.T, seed uint64, riders, writes int, density func(i int) f
 
 func dense(int) float64 { return 1 }
 
-func TestScoutsCatchASharedPrefixUpInAFewPasses(t *testing.T) {
-	h, check := outage(t, 0, 600, 50_000, dense)
-	passes := 0
+// catchUp serves passes until no watcher is behind, and returns how many that took.
+func (h *historian) catchUp() (passes int) {
 	for ; h.pass(); passes++ {
 		h.answer()
 	}
+	return passes
+}
+
+func TestScoutsCatchManyRidersUpInAFewPasses(t *testing.T) {
+	t.Parallel()
+	h, check := outage(t, 0, 5200, 13_000, dense)
+	require.LessOrEqual(t, h.catchUp(), 4)
 	check()
-	require.LessOrEqual(t, passes, 4)
-	require.LessOrEqual(t, h.sent, 52_000)
+	require.LessOrEqual(t, h.sent, 13_000)
+}
+
+func TestPartiesOfScoutsGrowWhileTheyFetchNothingTwice(t *testing.T) {
+	t.Parallel()
+	h, check := outage(t, 0, 600, 25_000, dense)
+	require.LessOrEqual(t, h.catchUp(), 6)
+	check()
+	require.LessOrEqual(t, h.sent, 25_000)
 }
 
 func TestAFewRidersSendNoScouts(t *testing.T) {
+	t.Parallel()
 	h, check := outage(t, 0, 100, 10_000, dense)
-	for h.pass() {
-		h.answer()
-	}
+	h.catchUp()
 	check()
 	require.Equal(t, 1, h.peak)
 }
 
 func TestScoutsLoseNothingOfUnevenHistoryThroughLateCancelsAndReconnects(t *testing.T) {
+	t.Parallel()
 	scouted := 0
 	for seed := range uint64(12) {
 		rng := rand.New(rand.NewPCG(seed, 1))
@@ -138,4 +153,57 @@ func TestScoutsLoseNothingOfUnevenHistoryThroughLateCancelsAndReconnects(t *test
 		scouted += min(1, h.peak-1)
 	}
 	require.Greater(t, scouted, 6)
+}
+
+func TestAScoutThatFindsNothingNewDoesNotLeaveTheHostToFetchItAllAgain(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(6) { // for the order of the batches
+		h, check := outage(t, seed, 600, 8000, func(i int) float64 {
+			if i >= 4000 && i < 7000 {
+				return 0
+			}
+			return 1
+		})
+		require.Equal(t, 2, h.catchUp(), "seed %d", seed)
+		check()
+	}
+}
+
+func TestScoutsHoldLittleOfLargeValuesThatTheHostHasYetToReach(t *testing.T) {
+	t.Parallel()
+	h, check := outage(t, 0, 600, 7500, dense)
+	large := make([]byte, 64<<10)
+	for _, ev := range h.history[2000:] {
+		ev.Kv.Value = large
+	}
+	h.pass()
+	h.answer()
+	require.Len(t, h.next, 5)
+	var batches []weak.Pointer[*mvccpb.Event]
+	for _, id := range slices.Sorted(maps.Keys(h.next))[1:] { // the host's own batch is late
+		events := slices.Clone(h.history[h.next[id]-rigStart-1:][:1000])
+		batches = append(batches, weak.Make(&events[0]))
+		h.streams[0].send(&pb.WatchResponse{WatchId: id, Events: events})
+	}
+	h.answer()
+	runtime.GC()
+	for _, b := range batches {
+		require.True(t, b.Value() == nil, "a batch of 62 MiB is held outside the budget")
+	}
+	h.catchUp()
+	check()
+}
+
+func TestScoutsThatFetchThingsTwiceAreNotSentAgain(t *testing.T) {
+	t.Parallel()
+	h, check := outage(t, 0, 600, 30_000, dense)
+	for h.pass() {
+		if len(h.next) > 1 { // their cancels arrive two passes late
+			h.pass()
+			h.pass()
+		}
+		h.answer()
+	}
+	check()
+	require.Less(t, h.sent, 45_000)
 }
