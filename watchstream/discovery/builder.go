@@ -15,7 +15,8 @@ import (
 //
 // The resolver follows the records through outages, compactions and restores.
 // While etcd is away, gRPC keeps the addresses that it has. If it has none, calls
-// fail with the reason, such as a denied permission, and the resolver retries.
+// wait while etcd is silent. If etcd refuses, as by denying permission, they fail
+// with the reason and the resolver retries.
 // Calls to a service that has not had a backend yet wait for one.
 //
 // A malformed record is skipped, and its key is logged to cli's logger.

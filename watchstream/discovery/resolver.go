@@ -17,16 +17,9 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 )
 
-const (
-	// settleTime is how long a change waits for the changes that follow it. Without it, gRPC
-	// would connect and disconnect its way through all the history that an outage held back.
-	settleTime = 10 * time.Millisecond
-	// listPatience is how long the informer's first list may take before a member is asked
-	// for its own copy of the records.
-	listPatience = 250 * time.Millisecond
-	// readTimeout is how long that member may take before gRPC hears that etcd is away.
-	readTimeout = 5 * time.Second
-)
+// settleTime is how long a change waits for the changes that follow it. Without it, gRPC
+// would connect and disconnect its way through all the history that an outage held back.
+const settleTime = 10 * time.Millisecond
 
 // A follower is the resolver of one gRPC connection.
 type follower struct {
@@ -54,9 +47,9 @@ func follow(cli *clientv3.Client, prefix string, conn resolver.ClientConn) *foll
 	ctx, cancel := context.WithCancel(context.Background())
 	f := &follower{cli: cli, prefix: prefix, conn: conn, log: log, doubts: make(chan struct{}, 1), cancel: cancel}
 	f.running.Go(func() {
-		// An informer gives up if its first list is denied, but the permission may yet be granted.
+		// The first list may be denied, and the permission granted later.
 		for retry := newRetry(); ctx.Err() == nil; retry.Sleep(ctx) {
-			err := f.run(ctx)
+			err := f.run(ctx, open)
 			if open.Err() != nil {
 				f.fail(ctx, errClientClosed)
 				return
@@ -81,29 +74,27 @@ func (f *follower) Close() {
 	f.running.Wait()
 }
 
-// run passes on the records of one informer, and returns why that stopped.
-func (f *follower) run(ctx context.Context) error {
+// run passes on the records of one informer, and returns why that stopped. open ends with the client.
+func (f *follower) run(ctx, open context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	var verifying sync.WaitGroup
+	defer verifying.Wait()
+	defer cancel()
+	defer context.AfterFunc(open, cancel)()
+
+	kv, err := f.list(ctx)
+	if err != nil {
+		return err
+	}
+	cli := &clientv3.Client{KV: kv, Watcher: f.cli.Watcher}
 	// An update is only a sign to look at the latest snapshot, so none need be queued.
-	inf, err := informer.New(ctx, f.cli, f.prefix, informer.WithBacklog(1))
+	inf, err := informer.New(ctx, cli, f.prefix, informer.WithBacklog(1), informer.WithLogger(f.log))
 	if err != nil {
 		return err
 	}
 	defer inf.Stop()
-	if err := beside(ctx, f.readWithoutQuorum, inf.WaitSynced); err != nil {
-		return err
-	}
-	verify := func(ctx context.Context) { f.verifyOnDoubt(ctx, inf) }
-	return beside(ctx, verify, func(ctx context.Context) error { return f.relay(ctx, inf) })
-}
-
-// beside runs helper for as long as main runs, and waits for both.
-func beside(ctx context.Context, helper func(context.Context), main func(context.Context) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	var running sync.WaitGroup
-	defer running.Wait()
-	defer cancel()
-	running.Go(func() { helper(ctx) })
-	return main(ctx)
+	verifying.Go(func() { f.verifyOnDoubt(ctx, inf) })
+	return f.relay(ctx, inf)
 }
 
 func (f *follower) relay(ctx context.Context, inf *informer.Informer) error {
@@ -121,36 +112,6 @@ func (f *follower) relay(ctx context.Context, inf *informer.Informer) error {
 		f.publish(snapshot.All())
 	}
 	return nil
-}
-
-// readWithoutQuorum stands in for a first list that is slow to come. The informer needs a
-// quorum, and a client that starts while there is none should still find its backends.
-func (f *follower) readWithoutQuorum(ctx context.Context) {
-	retry := backoff.Backoff{First: time.Second, Limit: 30 * time.Second}
-	for backoff.Sleep(ctx, listPatience); ctx.Err() == nil; retry.Sleep(ctx) {
-		attempt, cancel := context.WithTimeout(ctx, readTimeout)
-		resp, err := f.cli.Get(attempt, f.prefix, clientv3.WithPrefix(), clientv3.WithSerializable())
-		cancel()
-		if errors.Is(err, context.DeadlineExceeded) {
-			err = fmt.Errorf("etcd did not answer within %v", readTimeout)
-		}
-		if err != nil {
-			f.fail(ctx, err)
-			continue
-		}
-		f.publish(func(yield func(informer.KeyValue) bool) {
-			for _, kv := range resp.Kvs {
-				record := informer.KeyValue{
-					Key: string(kv.Key), Value: string(kv.Value), Lease: clientv3.LeaseID(kv.Lease),
-					CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version,
-				}
-				if !yield(record) {
-					return
-				}
-			}
-		})
-		return
-	}
 }
 
 // verifyOnDoubt has the informer check its copy against etcd when a backend fails. etcd's own

@@ -1,8 +1,8 @@
 package discoverytest
 
 import (
-	"context"
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -101,32 +101,11 @@ func TestTargetsMeanWhatTheyDoToEtcdsResolver(t *testing.T) {
 	}
 }
 
-// slowList holds linearizable reads back until a serializable one has begun, and never answers that.
-type slowList struct {
-	clientv3.KV
-	begun chan struct{}
-}
-
-func (kv slowList) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
-	begun := kv.begun
-	if clientv3.OpGet(key, opts...).IsSerializable() {
-		close(begun)
-		begun = nil
-	}
-	select {
-	case <-begun:
-		return kv.KV.Get(ctx, key, opts...)
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-}
-
 func TestAServiceIsEmptyOnlyOnceItHasHadABackend(t *testing.T) {
 	t.Parallel()
 	cluster := embedtest.Start(t)
 	put(t, cluster, "svc/junk", "")
 	cli, logs := stock.client(t, cluster.Endpoints()[0])
-	cli.KV = slowList{cli.KV, make(chan struct{})} // The read that the list cuts short is no failure.
 	s := resolve(t, newBuilder(t, cli), "etcd:///svc")
 	eventually(t, func(c *assert.CollectT) { require.NotZero(c, logs.FilterMessageSnippet("malformed").Len()) })
 
@@ -239,15 +218,15 @@ func TestADeniedPermissionFailsCallsUntilItIsGranted(t *testing.T) {
 	reaches(t, conn, a)
 }
 
-func TestAnUnreachableEtcdIsReportedAndThenForgiven(t *testing.T) {
+func TestRecordsThatAreTooLargeForOneMessageAreListedInPages(t *testing.T) {
 	t.Parallel()
-	_, link := linked(t)
-	cut(link)
-	cli, _ := stock.client(t, link.Endpoint())
-	s := resolve(t, newBuilder(t, cli), "etcd:///svc")
-	s.fails(t, "did not answer")
-	link.Heal()
-	s.has(t)
+	cluster := embedtest.Start(t)
+	want := []string{"a", "b", "c"}
+	for _, addr := range want {
+		put(t, cluster, "svc/"+addr, record(addr)+strings.Repeat(" ", 1000))
+	}
+	cli, _ := stock.client(t, cluster.Endpoints()[0], func(cfg *clientv3.Config) { cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 1500, 1500 })
+	resolve(t, newBuilder(t, cli), "etcd:///svc").has(t, want...)
 }
 
 func TestAClosedClientIsReportedAndLeavesTheBackends(t *testing.T) {
