@@ -15,11 +15,16 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/informer"
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
+	"github.com/watchstream/etcdwatch/watchstream/internal/informerhook"
 )
 
-// settleTime is how long a change waits for the changes that follow it. Without it, gRPC
-// would connect and disconnect its way through all the history that an outage held back.
-const settleTime = 10 * time.Millisecond
+const (
+	// settleTime is how long a change waits for the changes that follow it. Without it, gRPC
+	// would connect and disconnect its way through all the history that an outage held back.
+	settleTime = 10 * time.Millisecond
+	// noHeartbeat outlasts any process, and can be multiplied by the informer without overflow.
+	noHeartbeat = 10 * 365 * 24 * time.Hour
+)
 
 // A follower is the resolver of one gRPC connection.
 type follower struct {
@@ -87,6 +92,8 @@ func (f *follower) run(ctx, open context.Context) error {
 		return err
 	}
 	cli := &clientv3.Client{KV: kv, Watcher: f.cli.Watcher}
+	// The informer's heartbeat would cost etcd a steady load for every service of every client.
+	ctx = informerhook.With(ctx, &informerhook.Hooks{Heartbeat: noHeartbeat})
 	// An update is only a sign to look at the latest snapshot, so none need be queued.
 	inf, err := informer.New(ctx, cli, f.prefix, informer.WithBacklog(1), informer.WithLogger(f.log))
 	if err != nil {
@@ -115,7 +122,8 @@ func (f *follower) relay(ctx context.Context, inf *informer.Informer) error {
 }
 
 // verifyOnDoubt has the informer check its copy against etcd when a backend fails. etcd's own
-// Watcher is silent on a dead link, and only a consistent read makes the informer notice.
+// Watcher is silent on a dead link and after a restore, and only a consistent read makes the
+// informer notice.
 func (f *follower) verifyOnDoubt(ctx context.Context, inf *informer.Informer) {
 	// Every client loses a backend at once, and gRPC asks again for as long as it is down.
 	pace := backoff.Backoff{First: time.Second, Limit: 30 * time.Second}

@@ -85,3 +85,12 @@ func TestCallsWaitForAnEtcdThatIsSlowToAnswer(t *testing.T) {
 func TestAListThatIsLostOnADeadLinkIsRepeated(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) { (&quietEtcd{lost: 2}).resolves(t, discovery.NewBuilder) })
 }
+
+func TestAnIdleResolverReadsNothing(t *testing.T) {
+	onBoth(t, func(t *testing.T, build newBuilderFunc) {
+		etcd := new(quietEtcd)
+		etcd.resolves(t, build)
+		time.Sleep(time.Hour)
+		require.EqualValues(t, 1, etcd.reads.Load())
+	})
+}
