@@ -91,7 +91,7 @@ func (f *follower) run(ctx, open context.Context) error {
 	if err != nil {
 		return err
 	}
-	cli := &clientv3.Client{KV: kv, Watcher: f.cli.Watcher}
+	cli := &clientv3.Client{KV: kv, Watcher: &sharingWatcher{Watcher: f.cli.Watcher}}
 	// The informer's heartbeat would cost etcd a steady load for every service of every client.
 	ctx = informerhook.With(ctx, &informerhook.Hooks{Heartbeat: noHeartbeat})
 	// An update is only a sign to look at the latest snapshot, so none need be queued.
