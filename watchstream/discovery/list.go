@@ -5,9 +5,11 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 )
 
@@ -16,6 +18,7 @@ import (
 //
 // Silence is not an error, because gRPC would fail the calls that are content to wait.
 func (f *follower) list(ctx context.Context) (clientv3.KV, error) {
+	kv := &listedKV{KV: f.cli.KV}
 	// The next attempt may find a better member. It gets longer, in case the link is slow and not dead.
 	for patience := attemptTimeout; ; patience *= 2 {
 		attempt, cancel := context.WithTimeout(ctx, patience)
@@ -23,11 +26,10 @@ func (f *follower) list(ctx context.Context) (clientv3.KV, error) {
 		cancel()
 		switch code := status.Code(err); {
 		case err == nil:
-			kv := &listedKV{KV: f.cli.KV}
 			kv.first.Store(resp)
 			return kv, nil
 		case code == codes.ResourceExhausted: // too large for one message, and the informer reads in pages
-			return f.cli.KV, nil
+			return kv, nil
 		case code != codes.DeadlineExceeded && !errors.Is(err, context.DeadlineExceeded):
 			return nil, err
 		}
@@ -35,7 +37,7 @@ func (f *follower) list(ctx context.Context) (clientv3.KV, error) {
 	}
 }
 
-// listedKV answers its first Get with a response that it already has.
+// listedKV is the KV of a resolver's informer. It answers the first Get with first, if that is set.
 type listedKV struct {
 	clientv3.KV
 	first atomic.Pointer[clientv3.GetResponse]
@@ -45,5 +47,9 @@ func (kv *listedKV) Get(ctx context.Context, key string, opts ...clientv3.OpOpti
 	if resp := kv.first.Swap(nil); resp != nil {
 		return resp, nil
 	}
-	return kv.KV.Get(ctx, key, opts...)
+	// A read that requires a leader fails at once while there is none, and etcd's client repeats it
+	// 40 times a second. Any other waits in etcd.
+	md, _ := metadata.FromOutgoingContext(ctx)
+	md.Delete(rpctypes.MetadataRequireLeaderKey)
+	return kv.KV.Get(metadata.NewOutgoingContext(ctx, md), key, opts...)
 }

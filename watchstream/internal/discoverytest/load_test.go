@@ -10,8 +10,10 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	etcdresolver "go.etcd.io/etcd/client/v3/naming/resolver"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/resolver"
 
 	"github.com/watchstream/etcdwatch/watchstream/discovery"
@@ -92,5 +94,51 @@ func TestAnIdleResolverReadsNothing(t *testing.T) {
 		etcd.resolves(t, build)
 		time.Sleep(time.Hour)
 		require.EqualValues(t, 1, etcd.reads.Load())
+	})
+}
+
+// leaderlessEtcd is a quietEtcd that has lost its quorum.
+type leaderlessEtcd struct{ quietEtcd }
+
+func (e *leaderlessEtcd) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	if clientv3.OpGet(key, opts...).IsSerializable() {
+		return e.quietEtcd.Get(ctx, key, opts...)
+	}
+	// etcd's client repeats a failed read after 25 ms. One that requires a leader fails at once, and any other after 7 s.
+	interval := 7 * time.Second
+	if requiresLeader(ctx) {
+		interval = 25 * time.Millisecond
+	}
+	for {
+		e.reads.Add(1)
+		select {
+		case <-time.After(interval):
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func (e *leaderlessEtcd) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
+	if !requiresLeader(ctx) {
+		return e.quietEtcd.Watch(ctx, key, opts...)
+	}
+	ch := make(chan clientv3.WatchResponse)
+	close(ch)
+	return ch
+}
+
+func requiresLeader(ctx context.Context) bool {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	return len(md.Get(rpctypes.MetadataRequireLeaderKey)) > 0
+}
+
+func TestAnEtcdWithoutALeaderGetsFewReads(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cli, etcd := clientv3.NewCtxClient(t.Context()), new(leaderlessEtcd)
+		cli.KV, cli.Watcher = etcd, etcd
+		resolve(t, newBuilder(t, cli), "etcd:///svc").has(t, "a")
+		time.Sleep(time.Minute)
+		require.LessOrEqual(t, etcd.reads.Load(), int64(16))
 	})
 }

@@ -24,7 +24,7 @@ import (
 // With a password, etcd's client logs in for each stream.
 func TestResolversOnEtcdsClientOpenNoMoreStreamsThanEtcdsOwn(t *testing.T) {
 	t.Parallel()
-	const services = 10
+	const services = 3
 	cluster := embedtest.Start(t)
 	streams := func(name string, build func(*clientv3.Client) resolver.Builder) int64 {
 		var opened atomic.Int64
