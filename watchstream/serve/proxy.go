@@ -21,6 +21,9 @@ import (
 // goAwayTime is how long gRPC is given to tell every connection that it takes no more streams.
 const goAwayTime = 100 * time.Millisecond
 
+// handshakeTime is how long connections have to finish their handshakes once a shutdown has begun.
+const handshakeTime = 100 * time.Millisecond
+
 // ProxyConfig configures a [Proxy]. The zero value will do.
 type ProxyConfig struct {
 	// AdvertiseURL takes the place of every member's client URLs in the member list, so that
@@ -37,6 +40,9 @@ type ProxyConfig struct {
 type Proxy struct {
 	grpc    *grpc.Server
 	watches *Server
+	// handshakes ends when connections that are still in their handshake are to be closed.
+	handshakes    context.Context
+	endHandshakes context.CancelFunc
 }
 
 // NewProxy returns a proxy in front of cli, which must come from [watchstream.NewClient] and have
@@ -67,7 +73,9 @@ func NewProxy(cli *clientv3.Client, cfg ProxyConfig) (*Proxy, error) {
 		grpc.ReadBufferSize(4 << 10),
 	}, cfg.ServerOptions)...)
 	pb.RegisterWatchServer(server, watches)
-	return &Proxy{grpc: server, watches: watches}, nil
+	p := &Proxy{grpc: server, watches: watches}
+	p.handshakes, p.endHandshakes = context.WithCancel(context.Background())
+	return p, nil
 }
 
 func checkAdvertiseURL(advertise string) error {
@@ -86,7 +94,7 @@ func checkAdvertiseURL(advertise string) error {
 
 // Serve accepts connections on l until the proxy is shut down, and then returns nil.
 func (p *Proxy) Serve(l net.Listener) error {
-	if err := p.grpc.Serve(l); !errors.Is(err, grpc.ErrServerStopped) {
+	if err := p.grpc.Serve(listener{l, p.handshakes}); !errors.Is(err, grpc.ErrServerStopped) {
 		return err
 	}
 	return nil
@@ -98,8 +106,44 @@ func (p *Proxy) Shutdown(ctx context.Context) {
 	stop := context.AfterFunc(ctx, p.grpc.Stop)
 	defer stop()
 	defer p.watches.Close()
+	late := time.AfterFunc(handshakeTime, p.endHandshakes)
+	defer late.Stop()
 	// A client that heard of its stream first would open the next on the same connection, and log in for nothing.
-	later := time.AfterFunc(goAwayTime, p.watches.Close)
+	later := time.AfterFunc(handshakeTime+goAwayTime, p.watches.Close)
 	defer later.Stop()
 	p.grpc.GracefulStop()
+}
+
+// listener closes the connections that are in their handshake when its context ends. gRPC would wait
+// two minutes for each before it told any client to go away, and even before it cut them off.
+type listener struct {
+	net.Listener
+	handshakes context.Context
+}
+
+func (l listener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return &accepted{Conn: conn, handshakes: l.handshakes}, nil
+}
+
+type accepted struct {
+	net.Conn
+	handshakes context.Context
+	// spare is set during the handshake, and keeps the connection from being closed.
+	spare func() bool
+}
+
+// SetDeadline follows the handshake: gRPC sets a deadline before it, and clears that after it.
+func (c *accepted) SetDeadline(t time.Time) error {
+	if c.spare != nil {
+		c.spare()
+		c.spare = nil
+	}
+	if !t.IsZero() {
+		c.spare = context.AfterFunc(c.handshakes, func() { _ = c.Close() })
+	}
+	return c.Conn.SetDeadline(t)
 }

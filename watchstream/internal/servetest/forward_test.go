@@ -6,6 +6,7 @@ import (
 	"net"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -153,4 +154,17 @@ func TestAShutdownWaitsForCallsInFlightUntilItsContextEnds(t *testing.T) {
 	cut()
 	<-restarted
 	require.Equal(t, codes.Unavailable, status.Code(finish(snapshots[1])))
+}
+
+func TestAConnectionThatSaysNothingDoesNotHoldUpAShutdown(t *testing.T) {
+	r := newRig(t)
+	mute, err := net.Dial("tcp", r.proxy.Endpoint)
+	require.NoError(t, err)
+	defer mute.Close()                  //nolint:errcheck // nothing was written
+	_, err = mute.Read(make([]byte, 1)) // the proxy speaks first, so it has begun the handshake
+	require.NoError(t, err)
+	hangUp := time.AfterFunc(patience/6, func() { _ = mute.Close() })
+
+	r.proxy.Restart(r.ctx, func() {})
+	require.True(t, hangUp.Stop(), "the shutdown waited until the connection was closed")
 }
