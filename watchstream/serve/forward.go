@@ -16,13 +16,37 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const memberList = "/etcdserverpb.Cluster/MemberList"
 
+// learnerAttempts is how many refusals by a learner, for each other endpoint, make a call give up.
+const learnerAttempts = 8
+
+// unaryMethods returns the names of etcd's calls that have one request and one response.
+func unaryMethods() map[string]bool {
+	s := grpc.NewServer()
+	defer s.Stop()
+	pb.RegisterKVServer(s, nil)
+	pb.RegisterLeaseServer(s, nil)
+	pb.RegisterAuthServer(s, nil)
+	pb.RegisterClusterServer(s, nil)
+	pb.RegisterMaintenanceServer(s, nil)
+	unary := make(map[string]bool)
+	for service, info := range s.GetServiceInfo() {
+		for _, m := range info.Methods {
+			unary["/"+service+"/"+m.Name] = !m.IsClientStream && !m.IsServerStream
+		}
+	}
+	return unary
+}
+
 // forwarder passes calls on to etcd as bytes.
 type forwarder struct {
-	conn *grpc.ClientConn
+	conn      *grpc.ClientConn
+	endpoints func() []string
+	isUnary   map[string]bool
 	// options make one attempt and log nothing. Retrying is up to the client, who knows if it is safe.
 	options   []grpc.CallOption
 	advertise string
@@ -31,7 +55,10 @@ type forwarder struct {
 
 func newForwarder(cli *clientv3.Client, advertise string, closing <-chan struct{}) *forwarder {
 	options := slices.Concat(clientcompat.CallOptions(cli), clientcompat.NoRetry(), []grpc.CallOption{grpc.ForceCodecV2(codec{})})
-	return &forwarder{conn: cli.ActiveConnection(), options: options, advertise: advertise, closing: closing}
+	return &forwarder{
+		conn: cli.ActiveConnection(), endpoints: cli.Endpoints, isUnary: unaryMethods(),
+		options: options, advertise: advertise, closing: closing,
+	}
 }
 
 func (f *forwarder) forward(_ any, client grpc.ServerStream) error {
@@ -43,30 +70,35 @@ func (f *forwarder) forward(_ any, client grpc.ServerStream) error {
 	})
 	ctx := metadata.NewOutgoingContext(client.Context(), md)
 
-	switch method {
-	case "/etcdserverpb.KV/Range", "/etcdserverpb.KV/Put", "/etcdserverpb.KV/DeleteRange", "/etcdserverpb.KV/Txn":
+	switch {
+	case method == memberList && f.advertise != "":
+		return f.unary(ctx, method, client, new(pb.MemberListResponse))
+	case f.isUnary[method]:
 		return f.unary(ctx, method, client, new(frame))
-	case memberList:
-		if f.advertise != "" {
-			return f.unary(ctx, method, client, new(pb.MemberListResponse))
-		}
-	case "/etcdserverpb.Lease/LeaseKeepAlive":
+	case method == "/etcdserverpb.Lease/LeaseKeepAlive":
 		return f.relay(ctx, method, client, f.closing) // it would never end, and its client opens another
+	default:
+		return f.relay(ctx, method, client, nil)
 	}
-	return f.relay(ctx, method, client, nil)
 }
 
 // message is a request or a response of a call that is passed on.
 type message interface{ Reset() }
 
-// unary saves the commonest calls a goroutine, and lets a read that meets an unwell member be made again.
+// unary saves a goroutine, and keeps the request so that it can go to another member if the first is unfit.
 func (f *forwarder) unary(ctx context.Context, method string, client grpc.ServerStream, reply message) error {
 	request := new(frame)
 	if err := client.RecvMsg(request); err != nil {
 		return err
 	}
 	var header, trailer metadata.MD
-	err := f.conn.Invoke(ctx, method, request, reply, append(slices.Clip(f.options), grpc.Header(&header), grpc.Trailer(&trailer))...)
+	options := append(slices.Clip(f.options), grpc.Header(&header), grpc.Trailer(&trailer))
+	err := f.conn.Invoke(ctx, method, request, reply, options...)
+	// A learner refuses a call before it acts on it. etcd's client then tries again, but only if it
+	// has several endpoints, and the proxy may be its only one.
+	for refusals := 1; err != nil && wire.FromLearner(err) && refusals < learnerAttempts*(len(f.endpoints())-1); refusals++ {
+		err = f.conn.Invoke(ctx, method, request, reply, options...)
+	}
 	client.SetTrailer(trailer)
 	_ = client.SetHeader(header) // it fails only if the client has gone
 	if err != nil {

@@ -168,3 +168,31 @@ func TestAConnectionThatSaysNothingDoesNotHoldUpAShutdown(t *testing.T) {
 	r.proxy.Restart(r.ctx, func() {})
 	require.True(t, hangUp.Stop(), "the shutdown waited until the connection was closed")
 }
+
+func TestACallThatALearnerRefusesGoesToAnotherMember(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	r := rigOf(t, c, serve.ProxyConfig{})
+	learner, err := c.AddLearner(r.ctx)
+	require.NoError(t, err)
+	// Without checks, the proxy stays as it is at its start: it does not know which member is the learner.
+	r.proxy = Start(t, []string{c.Endpoints()[0], learner.Endpoint()}, serve.ProxyConfig{}, watchstream.WithStallTimeout(0))
+	cli := r.client()
+	for answered := uint64(0); answered != learner.ID(); {
+		resp, err := cli.Get(r.ctx, "/k", clientv3.WithSerializable())
+		require.NoError(t, err)
+		answered = resp.Header.MemberId
+	}
+	for range 2 {
+		_, err = cli.Put(r.ctx, "/k", "")
+		require.NoError(t, err)
+	}
+	for range 2 {
+		_, err = cli.Grant(r.ctx, 60)
+		require.NoError(t, err)
+	}
+
+	r.proxy = Start(t, []string{learner.Endpoint(), r.link(learner.Endpoint()).Endpoint()}, serve.ProxyConfig{})
+	_, err = r.client().Put(r.ctx, "/k", "")
+	require.ErrorContains(t, err, "not supported for learner", "there is no other member")
+}
