@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
+	_ "google.golang.org/grpc/encoding/gzip" // etcd takes compressed requests
 
 	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/watchstream"

@@ -5,6 +5,8 @@ package main
 import (
 	"net/http"
 	"os"
+	"os/exec"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -71,4 +73,12 @@ func TestTheMetricsAddressShowsWatchesAndReadiness(t *testing.T) {
 	}
 	refused := <-cli.Watch(ctx, "/another")
 	require.ErrorContains(t, refused.Err(), "too many watches")
+}
+
+// A call cannot show this, as the test binary gets the decompressor from etcd's server.
+func TestTheCommandTakesCompressedRequestsAsEtcdDoes(t *testing.T) {
+	t.Parallel()
+	linked, err := exec.CommandContext(bounded(t), "go", "list", "-deps", ".").Output()
+	require.NoError(t, err)
+	require.True(t, strings.Contains(string(linked), "google.golang.org/grpc/encoding/gzip\n"), "gRPC's gzip is not linked")
 }
