@@ -82,3 +82,18 @@ func TestTheCommandTakesCompressedRequestsAsEtcdDoes(t *testing.T) {
 	require.NoError(t, err)
 	require.True(t, strings.Contains(string(linked), "google.golang.org/grpc/encoding/gzip\n"), "gRPC's gzip is not linked")
 }
+
+func TestALearnerThatAnswersFirstDoesNotStopTheStart(t *testing.T) {
+	t.Parallel()
+	c, ctx := embedtest.Start(t), bounded(t)
+	learner, err := c.AddLearner(ctx)
+	require.NoError(t, err)
+	far, err := c.Member(0).NewLink()
+	require.NoError(t, err)
+	far.SetDelay(100 * time.Millisecond)
+	proxy := start(t, "--endpoints", learner.Endpoint()+","+far.Endpoint())
+	for range 2 {
+		code, page := proxy.get(t, "/readyz")
+		require.Equal(t, http.StatusOK, code, page)
+	}
+}

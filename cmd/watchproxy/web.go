@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -23,6 +24,9 @@ import (
 
 // readyTimeout is within the second that Kubernetes gives a probe by default.
 const readyTimeout = 900 * time.Millisecond
+
+// learnerPause is the wait before asking again when a learner has answered, and another member may yet.
+const learnerPause = 50 * time.Millisecond
 
 // newWebServer returns the server of --metrics-addr. The proxy is not ready once ctx has ended.
 func newWebServer(ctx context.Context, cli *clientv3.Client) *http.Server {
@@ -58,9 +62,23 @@ func (p probe) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	_, _ = io.WriteString(w, "ok\n")
 }
 
-// ping returns nil if etcd answers before ctx ends. The call needs no login, and as a stream, its
-// failure is not logged by etcd's client.
+// ping returns nil if a voting member answers before ctx ends.
 func ping(ctx context.Context, cli *clientv3.Client) error {
+	for {
+		err := pingOnce(ctx, cli)
+		if err == nil || err.Error() != rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner) {
+			return err
+		}
+		select {
+		case <-time.After(learnerPause):
+		case <-ctx.Done():
+			return err
+		}
+	}
+}
+
+// pingOnce makes a call that needs no login. As a stream, its failure is not logged by etcd's client.
+func pingOnce(ctx context.Context, cli *clientv3.Client) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := healthpb.NewHealthClient(cli.ActiveConnection()).Watch(ctx, &healthpb.HealthCheckRequest{}, grpc.WaitForReady(true))
