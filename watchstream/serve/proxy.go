@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/url"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -82,14 +83,22 @@ func checkAdvertiseURL(advertise string) error {
 	if advertise == "" {
 		return nil
 	}
-	if !strings.Contains(advertise, "://") {
+	bare := !strings.Contains(advertise, "://")
+	if bare {
 		advertise = "http://" + advertise
 	}
 	u, err := url.Parse(advertise)
-	if err != nil || u.Hostname() == "" || u.Port() == "" || u.User != nil || (u.Scheme != "http" && u.Scheme != "https") {
+	// Clients dial a bare address as it stands, so not even a slash may follow its port.
+	if err != nil || u.Hostname() == "" || !isPort(u.Port()) || u.User != nil || (u.Scheme != "http" && u.Scheme != "https") ||
+		(bare && !strings.HasSuffix(advertise, u.Host)) {
 		return errors.New("serve: the advertised URL must be host:port, http://host:port or https://host:port")
 	}
 	return nil
+}
+
+func isPort(s string) bool {
+	n, err := strconv.ParseUint(s, 10, 16)
+	return err == nil && n > 0
 }
 
 // Serve accepts connections on l until the proxy is shut down, and then returns nil.

@@ -13,6 +13,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
@@ -195,4 +196,21 @@ func TestACallThatALearnerRefusesGoesToAnotherMember(t *testing.T) {
 	r.proxy = Start(t, []string{learner.Endpoint(), r.link(learner.Endpoint()).Endpoint()}, serve.ProxyConfig{})
 	_, err = r.client().Put(r.ctx, "/k", "")
 	require.ErrorContains(t, err, "not supported for learner", "there is no other member")
+}
+
+func TestAURLThatClientsCannotDialIsNotAdvertised(t *testing.T) {
+	r := newRig(t)
+	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: r.cluster.Endpoints(), Logger: zap.NewNop()})
+	require.NoError(t, err)
+	defer cli.Close() //nolint:errcheck // it reports that its context has ended
+	for url, usable := range map[string]bool{
+		"proxy:23790": true, "[::1]:23790": true, "https://proxy:23790/": true,
+		"proxy:23790/": false, "proxy:0": false, "http://proxy:237900": false,
+	} {
+		proxy, err := serve.NewProxy(cli, serve.ProxyConfig{AdvertiseURL: url})
+		require.Equal(t, usable, err == nil, url)
+		if usable {
+			proxy.Shutdown(r.ctx)
+		}
+	}
 }
