@@ -5,12 +5,12 @@ import (
 	"errors"
 	"sync/atomic"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // list reads the records as etcd's resolver does, in one request that needs no quorum. It returns a
@@ -47,9 +47,5 @@ func (kv *listedKV) Get(ctx context.Context, key string, opts ...clientv3.OpOpti
 	if resp := kv.first.Swap(nil); resp != nil {
 		return resp, nil
 	}
-	// A read that requires a leader fails at once while there is none, and etcd's client repeats it
-	// 40 times a second. Any other waits in etcd.
-	md, _ := metadata.FromOutgoingContext(ctx)
-	md.Delete(rpctypes.MetadataRequireLeaderKey)
-	return kv.KV.Get(metadata.NewOutgoingContext(ctx, md), key, opts...)
+	return kv.KV.Get(wire.WithoutRequireLeader(ctx), key, opts...)
 }

@@ -42,6 +42,8 @@ type remote struct {
 	// notification that covered it. That can happen when a new member answered
 	// the probe and an old one serves the watch.
 	overtaken atomic.Bool
+	// away is set while the latest read found no member that could serve it.
+	away atomic.Bool
 }
 
 func newRemote(cli *clientv3.Client, prefix string, m *monitor) *remote {
@@ -60,10 +62,15 @@ func newRemote(cli *clientv3.Client, prefix string, m *monitor) *remote {
 func (r *remote) attempt(ctx context.Context, timeout time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
+	if r.away.Load() {
+		ctx = wire.WithoutRequireLeader(ctx)
+	}
 	resp, err := r.kv.Get(ctx, key, opts...)
+	code := codeOf(err)
+	r.away.Store(code == codes.DeadlineExceeded || code == codes.Unavailable)
 	if err == nil {
 		r.monitor.heard()
-	} else if codeOf(err) == codes.DeadlineExceeded {
+	} else if code == codes.DeadlineExceeded {
 		err = status.Errorf(codes.DeadlineExceeded, "no answer within %v", timeout)
 	}
 	return resp, err

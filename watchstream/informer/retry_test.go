@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/watchstream/etcdwatch/watchstream/informer"
 )
@@ -84,4 +85,30 @@ func TestAWaitThatRunsOutNamesTheLastFailure(t *testing.T) {
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 		require.ErrorContains(t, err, "no leader")
 	})
+}
+
+func TestAnEtcdWithoutALeaderIsNotFloodedWithReads(t *testing.T) {
+	for name, listed := range map[string]int64{"before the first list": 0, "after it": 1} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var sent atomic.Int64
+				server := &broken{fail: func(ctx context.Context, n int64) error {
+					if n <= listed {
+						return nil
+					}
+					if md, _ := metadata.FromOutgoingContext(ctx); len(md.Get(rpctypes.MetadataRequireLeaderKey)) > 0 {
+						sent.Add(100) // as often as etcd's client tries
+						return rpctypes.ErrNoLeader
+					}
+					sent.Add(1)
+					time.Sleep(7 * time.Second)
+					return rpctypes.ErrTimeout
+				}}
+				server.silent.Store(true)
+				server.start(t)
+				time.Sleep(10 * time.Minute)
+				require.Less(t, sent.Load(), int64(200))
+			})
+		})
+	}
 }

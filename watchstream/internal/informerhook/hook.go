@@ -1,4 +1,4 @@
-// Package informerhook lets tests in other packages reach into an informer,
+// Package informerhook lets discovery, and tests in other packages, reach into an informer
 // without adding to its public API.
 package informerhook
 

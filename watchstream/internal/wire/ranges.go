@@ -42,7 +42,3 @@ func (s *Spec) Covers(inner *Spec) bool {
 func (s *Spec) Filters(ev *mvccpb.Event) bool {
 	return (s.FilterPut && ev.Type == mvccpb.PUT) || (s.FilterDelete && ev.Type == mvccpb.DELETE)
 }
-
-// InformerKey is the metadata by which an informer gets a stream of its own from etcd's
-// Watcher. Ours keeps watches apart by other means, and gives all informers one stream.
-const InformerKey = "watchstream-informer"
