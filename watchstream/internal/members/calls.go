@@ -30,8 +30,8 @@ const (
 	read
 	// A lasting stream is ended, and its owner opens another.
 	lasting
-	// An exempt call is left alone: a snapshot, which would have to begin again, and the checks and
-	// the Watcher's streams, which health moves itself.
+	// An exempt call is left alone: a snapshot, which would have to begin again; a defragmentation,
+	// which is why its member is silent; and the checks and the Watcher's streams, which health moves itself.
 	exempt
 )
 
@@ -42,7 +42,7 @@ func natureOf(method string) nature {
 		return read
 	case "/etcdserverpb.Lease/LeaseKeepAlive", "/etcdserverpb.Watch/Watch":
 		return lasting
-	case "/etcdserverpb.Maintenance/Snapshot":
+	case "/etcdserverpb.Maintenance/Snapshot", "/etcdserverpb.Maintenance/Defragment":
 		return exempt
 	default:
 		return write

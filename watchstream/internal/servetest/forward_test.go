@@ -214,3 +214,17 @@ func TestAURLThatClientsCannotDialIsNotAdvertised(t *testing.T) {
 		}
 	}
 }
+
+func TestADefragmentationIsAwaitedThoughItsMemberFallsSilent(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(3))
+	r := rigOf(t, c, serve.ProxyConfig{})
+	cli := r.client()
+	r.put("/k", "v")
+	time.Sleep(2 * time.Second)     // for the proxy to find all members well
+	for _, m := range c.Members() { // a defragmentation waits for open reads, and new reads wait for it
+		time.AfterFunc(5*time.Second, m.Server().Backend().ConcurrentReadTx().RUnlock)
+	}
+	_, err := cli.Defragment(r.ctx, r.proxy.Endpoint)
+	require.NoError(t, err)
+}
