@@ -53,6 +53,8 @@ type Outlet[T any] struct {
 	account account
 	// overflowed is set from the first refusal until the queue has drained.
 	overflowed bool
+	// latest is the last batch of events that was queued, until the queue has drained.
+	latest *batch.Batch
 	// events counts those in all notices. If there are any, oldest is the first notice of events
 	// that the owner last took, or that has come since.
 	events int
@@ -218,7 +220,7 @@ func (o *Outlet[T]) refund(notices []Notice[T]) bool {
 	}
 	o.account.budget.backlogs.Add(-1)
 	overflowed := o.overflowed
-	o.overflowed = false
+	o.overflowed, o.latest = false, nil
 	return overflowed
 }
 
@@ -248,15 +250,19 @@ func (o *Outlet[T]) full(refuse bool) bool {
 func (o *Outlet[T]) put(n Notice[T]) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	// Twins get the same batch one after another. It takes no more room for that.
-	again := n.Kind == Events && o.queue.Len() > 0 && o.queue.Back().Batch == n.Batch
+	// Twins get the same batch one after another. It takes no more room for that, even if the
+	// owner has taken the earlier notices meanwhile.
+	again := n.Kind == Events && n.Batch == o.latest
 	if !again && n.Kind != Opened && n.Kind != Finished && o.full(true) {
 		return false
 	}
-	if n.holds = n.Kind == Events && !again; n.holds {
+	if n.Kind == Events && !again {
+		o.latest = n.Batch
 		stamped(n.Batch, &o.source.Hub.post).Outlets.Add(1)
 	}
-	if o.charge(n); again {
+	inRow := again && o.queue.Len() > 0 && o.queue.Back().Batch == n.Batch
+	n.holds = n.Kind == Events && !inRow
+	if o.charge(n); inRow {
 		o.queue.Back().holds, n.holds = false, true
 	}
 	if o.queue.Push(n); o.queue.Len() == 1 {
