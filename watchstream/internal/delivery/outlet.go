@@ -59,6 +59,9 @@ type Outlet[T any] struct {
 	// that the owner last took, or that has come since.
 	events int
 	oldest Notice[T]
+	// answers counts the notices of that kind, which are all at the revision answeredAt.
+	answers    int
+	answeredAt int64
 }
 
 // Kind is the kind of a [Notice].
@@ -145,7 +148,8 @@ func (o *Outlet[T]) forget(t *Tap[T]) {
 }
 
 // Ask has every tap given an [Answer] that is no older than the first call with that question.
-// They get later ones too, until it is called with 0.
+// They get later ones too, until it is called with 0. Some are left out while earlier ones
+// have not been released, so the owner must ask again until it has what it needs.
 func (o *Outlet[T]) Ask(question uint64) {
 	o.source.Hub.Lock()
 	defer o.source.Hub.Unlock()
@@ -246,6 +250,18 @@ func (o *Outlet[T]) full(refuse bool) bool {
 	return full
 }
 
+// admitsAnswer reports whether t may have an Answer at that revision. Answers are of use only if all
+// taps have the same, so the budget cannot refuse some. They are bounded instead to one for each tap,
+// all at one revision.
+func (o *Outlet[T]) admitsAnswer(t *Tap[T], revision int64) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.answers == 0 {
+		o.answeredAt = revision
+	}
+	return t.answers == 0 && revision == o.answeredAt
+}
+
 // put queues n, unless it is one that may be refused and the outlet is full.
 func (o *Outlet[T]) put(n Notice[T]) bool {
 	o.mu.Lock()
@@ -253,7 +269,7 @@ func (o *Outlet[T]) put(n Notice[T]) bool {
 	// Twins get the same batch one after another. It takes no more room for that, even if the
 	// owner has taken the earlier notices meanwhile.
 	again := n.Kind == Events && n.Batch == o.latest
-	if !again && n.Kind != Opened && n.Kind != Finished && o.full(true) {
+	if !again && (n.Kind == Events || n.Kind == Periodic) && o.full(true) {
 		return false
 	}
 	if n.Kind == Events && !again {

@@ -5,8 +5,12 @@ import (
 	"time"
 )
 
-// count adds the events of n to what is unread, or takes them off if sign is -1. o.mu must be held.
+// count adds n to what is unread, or takes it off if sign is -1. o.mu must be held.
 func (o *Outlet[T]) count(n Notice[T], sign int) {
+	if n.Kind == Answer {
+		o.answers += sign
+		n.Tap.answers += int32(sign)
+	}
 	if n.Kind != Events {
 		return
 	}

@@ -31,8 +31,9 @@ type Tap[T any] struct {
 	subscriber               engine.Subscriber
 	outlet                   *Outlet[T]
 	refused                  bool
-	// unread has no age, and is guarded by the outlet's mutex.
-	unread Unread
+	// These are guarded by the outlet's mutex. answers counts its notices of that kind, and unread has no age.
+	answers int32
+	unread  Unread
 }
 
 // Open implements [engine.Sink].
@@ -57,8 +58,8 @@ func (t *Tap[T]) Progress(h wire.Header, answers uint64) bool {
 	switch o := t.outlet; {
 	case answers == 0:
 		return t.offer(Notice[T]{Tap: t, Kind: Periodic, Batch: o.headed(h)})
-	case o.question != 0 && answers >= o.call:
-		return t.offer(Notice[T]{Tap: t, Kind: Answer, Batch: o.headed(h), Question: o.question})
+	case o.question != 0 && answers >= o.call && o.admitsAnswer(t, h.Revision):
+		return o.put(Notice[T]{Tap: t, Kind: Answer, Batch: o.headed(h), Question: o.question})
 	default:
 		return true
 	}
