@@ -243,9 +243,10 @@ func (o *Outlet[T]) resume() {
 
 // full reports whether the budget forbids more. An empty queue is never full, so a revision of
 // any size gets through. If it is full and refuse is set, its draining resumes the refused taps.
+// It stays full until then, or the other taps could keep it from ever draining.
 func (o *Outlet[T]) full(refuse bool) bool {
 	a := &o.account
-	full := a.bytes > 0 && (!a.mayGrow() || (a.budget.limit > 0 && a.bytes > a.budget.limit/outletShare))
+	full := a.bytes > 0 && (o.overflowed || !a.mayGrow() || (a.budget.limit > 0 && a.bytes > a.budget.limit/outletShare))
 	o.overflowed = o.overflowed || (full && refuse)
 	return full
 }

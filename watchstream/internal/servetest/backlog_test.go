@@ -33,3 +33,24 @@ func TestAnEventAboveAStreamsShareReachesAllItsTwinsWithoutAPause(t *testing.T) 
 	}
 	require.Zero(t, r.proxy.Watcher.Stats().Pauses)
 }
+
+// The client reads as fast as its other watch gets events, so it stays behind but within its share.
+func TestAPausedWatchResumesThoughAnotherKeepsItsStreamBusy(t *testing.T) {
+	r := newRig(t, watchstream.WithBacklogBudget(8*1024*kib))
+	s := r.twins("/busy", 1)
+	quiet := s.ask(watchOf("/quiet")).WatchId
+	r.fill("/quiet", 2, 700*kib) // gRPC takes the first
+	r.fill("/busy", 4, 100*kib)
+	refused := r.put("/quiet", "")
+	r.eventually("the pause", func(s watchstream.Stats) bool { return s.PausedWatches == 1 })
+	s.recv()
+	s.recv()
+	r.eventually("room for more", func(s watchstream.Stats) bool { return s.BacklogBytes < 700*kib })
+	for range 50 {
+		r.fill("/busy", 1, 100*kib)
+		if resp := s.recv(); resp.WatchId == quiet && resp.Header.Revision == refused {
+			return
+		}
+	}
+	require.Fail(t, "the paused watch did not resume")
+}
