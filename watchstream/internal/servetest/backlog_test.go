@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/watchstream/etcdwatch/watchstream"
 )
@@ -39,7 +40,9 @@ func TestAPausedWatchResumesThoughAnotherKeepsItsStreamBusy(t *testing.T) {
 	r := newRig(t, watchstream.WithBacklogBudget(8*1024*kib))
 	s := r.twins("/busy", 1)
 	quiet := s.ask(watchOf("/quiet")).WatchId
-	r.fill("/quiet", 2, 700*kib) // gRPC takes the first
+	r.fill("/quiet", 1, 700*kib)
+	r.eventually("gRPC to take it", func(s watchstream.Stats) bool { return s.BacklogPeakBytes > 700*kib && s.BacklogBytes == 0 })
+	r.fill("/quiet", 1, 700*kib)
 	r.fill("/busy", 4, 100*kib)
 	refused := r.put("/quiet", "")
 	r.eventually("the pause", func(s watchstream.Stats) bool { return s.PausedWatches == 1 })
@@ -53,4 +56,20 @@ func TestAPausedWatchResumesThoughAnotherKeepsItsStreamBusy(t *testing.T) {
 		}
 	}
 	require.Fail(t, "the paused watch did not resume")
+}
+
+// etcd answers on two streams, so some watches have been opened while they wait behind others.
+func TestAStreamThatEndsAmidItsCreatesLeavesNoBacklog(t *testing.T) {
+	r := newRig(t)
+	old := r.fill("/k", 2, 0)[0]
+	r.twins("/k", 1)
+	for range 10 {
+		s := r.twins("/k", 1)
+		for i := range int64(100) {
+			s.send(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: i % 2 * old}))
+		}
+		s.recv()
+		s.cancel()
+	}
+	r.eventually("the backlog to go", func(s watchstream.Stats) bool { return s.Watches == 1 && s.BacklogBytes == 0 })
 }

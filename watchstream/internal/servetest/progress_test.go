@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -52,4 +53,61 @@ func TestTheProgressRequestsOfOthersTakeNoRoomFromAClientThatIsBehind(t *testing
 	}
 	before := backlogAfter(3)
 	require.Less(t, backlogAfter(30), 2*before)
+}
+
+// holdProgress leaves a progress request of s open until the watch with the returned id is cancelled.
+// Its other watches have answered.
+func (s *raw) holdProgress() (id int64) {
+	id = s.ask(create(&pb.WatchCreateRequest{Key: []byte("/future"), StartRevision: 1000})).WatchId
+	s.send(progress())
+	s.ask(create(&pb.WatchCreateRequest{StartRevision: -1})) // the refusal shows that the request has been seen
+	s.twins("/other", 1).ask(progress())
+	return id
+}
+
+func TestProgressThatWasHeldUpIsNotBelowAnEventSentMeanwhile(t *testing.T) {
+	r := newRig(t)
+	for range 3 {
+		s := r.twins("/k", 1)
+		future := s.holdProgress()
+		rev := r.put("/k", "")
+		require.Equal(t, rev, s.recv().Header.Revision)
+		require.True(t, s.ask(cancelOf(future)).Canceled)
+		require.Equal(t, rev, s.recv().Header.Revision)
+	}
+}
+
+func TestEachProgressRequestGetsAnAnswerNoOlderThanItself(t *testing.T) {
+	r := newRig(t)
+	for range 3 {
+		s := r.twins("/k", 1)
+		future := s.holdProgress()
+		rev := r.put("/unwatched", "")
+		s.send(progress(), progress(), cancelOf(future))
+		require.True(t, s.recv().Canceled)
+		s.recv() // for the request that was held up
+		require.Equal(t, []int64{rev, rev}, []int64{s.recv().Header.Revision, s.recv().Header.Revision})
+	}
+}
+
+func TestACompactedWatchHoldsUpNoProgress(t *testing.T) {
+	r := newRig(t)
+	revisions := r.fill("/k", 3, 0)
+	_, err := r.cluster.Compact(r.ctx)
+	require.NoError(t, err)
+	s := r.twins("/k", 1)
+	s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: revisions[0]}))
+	require.NotZero(t, s.recv().CompactRevision)
+	require.Equal(t, revisions[2], s.ask(progress()).Header.Revision)
+}
+
+func TestPeriodicProgressReachesOnlyTheWatchThatAsksForIt(t *testing.T) {
+	r := newRig(t, watchstream.WithCheckpoints(), watchstream.WithCursorRefresh(100*time.Millisecond))
+	s := r.twins("/k", 1)
+	id := s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), ProgressNotify: true})).WatchId
+	for rev, reached := r.put("/unwatched", ""), int64(0); reached < rev; {
+		resp := s.recv()
+		require.Equal(t, id, resp.WatchId)
+		reached = resp.Header.Revision
+	}
 }
