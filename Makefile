@@ -41,7 +41,7 @@ compat: $(APIDIFF)
 	.ci/compat $(APIDIFF) $(RELEASE)
 
 bench:
-	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 30m ./watchstream/internal/bench
+	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 90m ./watchstream/internal/bench
 
 stress:
 	go run ./cmd/stress

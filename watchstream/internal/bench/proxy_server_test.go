@@ -93,7 +93,7 @@ func (s *server) through(r route, measure func(s *server, proxy *process)) {
 	via, proxy := *s, startProcess(s.b, string(r)+" "+s.near)
 	_, err := fmt.Fscanln(proxy.answers, &via.near)
 	require.NoError(s.b, err)
-	if r == grpcProxy { // it watches a key to notice a lost leader
+	if via.wedgeable = r == grpcProxy; r == grpcProxy { // it watches a key to notice a lost leader
 		for via.resident = 1; s.tell("count") == 0; {
 			time.Sleep(time.Millisecond)
 		}

@@ -108,6 +108,8 @@ type server struct {
 	*process
 	// resident is how many watchers a proxy keeps for itself.
 	resident int
+	// wedgeable is set behind grpc-proxy, which may hold a client's watchers until it is stopped.
+	wedgeable bool
 	// dialOptions are for the clients that are dialled from now on.
 	dialOptions []grpc.DialOption
 }
@@ -187,7 +189,7 @@ func (s *server) dial(who client, endpoint string, opts ...watchstream.Option) *
 // hangUp closes cli, and waits until the server has let go of its watches.
 func (s *server) hangUp(cli *clientv3.Client) {
 	require.NoError(s.b, cli.Close())
-	require.True(s.b, s.awaitWatchers(0, time.Minute))
+	require.True(s.b, s.wedgeable || s.awaitWatchers(0, time.Minute))
 }
 
 func (s *server) put(key, value string) {

@@ -73,7 +73,7 @@ func (e *deafEtcd) Get(ctx context.Context, key string, opts ...clientv3.OpOptio
 
 func (e *deafEtcd) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
 	ch := make(chan clientv3.WatchResponse, 1)
-	defer context.AfterFunc(ctx, func() { close(ch) })
+	defer func() { context.AfterFunc(ctx, func() { close(ch) }) }() // after the send
 	if clientv3.OpGet(key, opts...).Rev() < 0 {
 		return ch
 	}
