@@ -97,7 +97,7 @@ func TestAReconnectReplaysNothing(t *testing.T) {
 }
 
 func TestEachWatchGetsOnlyItsOwnError(t *testing.T) {
-	eachTarget(t, onlyOurs, except{"kine": "kine accepts an empty range"}, func(x *target) {
+	eachTarget(t, onlyOurs, except{"kine": "kine accepts an empty range", "twins/proxy": joinsTheDead}, func(x *target) {
 		ctx, cancel := context.WithCancel(x.Context())
 		healthy := x.cli.Watch(ctx, "/k")
 		old, at := x.put("/other", ""), x.put("/other", "")

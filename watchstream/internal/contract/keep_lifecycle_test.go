@@ -41,7 +41,7 @@ func TestKeepAnEndedContextGivesAClosedChannel(t *testing.T) {
 }
 
 func TestKeepCompactionError(t *testing.T) {
-	keep(t, nil, func(x *target) {
+	keep(t, except{"twins/proxy": joinsTheDead}, func(x *target) {
 		old := x.put("/k", "")
 		x.put("/k", "")
 		at := x.put("/k", "")

@@ -95,6 +95,9 @@ type target struct {
 // "client/server" or watchproxy.
 type except map[string]string
 
+// joinsTheDead is as true of two stock watches as of ours.
+const joinsTheDead = "grpc-proxy may attach the second watch to the first just after that was compacted, and tell it nothing"
+
 var onlyOurs = []string{"ours", "twins", "riders"}
 
 var takesRiders = map[string]bool{"inprocess": true, "tcp": true, "etcd-3.5": true}
