@@ -305,7 +305,7 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 			case "event after a fast get":
 				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)
 				t.Logf("the stream moved %d times", watcherOf(cli).Stats().Reconnects)
-				require.LessOrEqual(t, watcherOf(cli).Stats().Reconnects, uint64(2))
+				require.LessOrEqual(t, watcherOf(cli).Stats().Reconnects, uint64(3)) // as docs/failures.md says
 			case "put", "put after a fast one":
 				put(t, cli, "/other", value)
 			case "event":
