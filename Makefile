@@ -17,13 +17,17 @@ FUZZ ?= 1m
 # Which benchmarks `make bench` runs.
 BENCH ?= .
 
-.PHONY: test test-etcd37 test-proxy test-client35 test-footprint lint compat bench stress soak fuzz interop tidy
+.PHONY: test test-all test-etcd37 test-proxy test-client35 test-footprint lint compat bench stress soak fuzz interop tidy
 
+# The contract takes longest, so it starts first.
 test:
-	go test -race -timeout 20m ./...
+	go test -race -short -timeout 20m $(CONTRACT) ./...
+
+test-all:
+	go test -race -timeout 20m $(CONTRACT) ./...
 
 test-etcd37:
-	GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod" go test -race -timeout 20m ./...
+	GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod" $(MAKE) test-all
 
 test-proxy:
 	WATCHPROXY=1 go test -race -timeout 20m -run '^($(ON_ANY_SERVER)|TestChaosThroughWatchproxy)$$' $(CONTRACT)

@@ -122,6 +122,7 @@ func TestAWrongPasswordIsReportedAtOnceAndNeverLogged(t *testing.T) {
 }
 
 func TestAFixedTokenThatExpiresIsNoStall(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithJWT(2*time.Second))
 	link := newLink(t, c.Member(0).Endpoint())

@@ -191,6 +191,7 @@ func limited(bytes int) []embedtest.ClientOption {
 }
 
 func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t)
 	w := watcherBesideAnotherOnAProxy(t, c, watchstream.WithBacklogBudget(mib))
@@ -201,6 +202,7 @@ func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {
 }
 
 func TestACatchUpThatTheProxyJoinsToAnEarlierOneSkipsNothing(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t)
 	w := watcherBesideAnotherOnAProxy(t, c)
@@ -222,6 +224,7 @@ func watcherBesideAnotherOnAProxy(t *testing.T, c *embedtest.Cluster, opts ...wa
 }
 
 func TestAPausedWatchCatchesUpOverASlowLink(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t)
 	link := newLink(t, c.Member(0).Endpoint())

@@ -37,6 +37,7 @@ const (
 // members, under restarts, partitions, dead links and compaction. $SOAK sets how long,
 // and $SEED which faults come in which order.
 func TestChaos(t *testing.T) {
+	long(t)
 	runChaos(t, func(c *chaos, endpoints []string) {
 		_, w := connect(t, c.cluster, via(endpoints...), restless...)
 		c.watcher, c.stats = w, w.Stats

@@ -129,6 +129,7 @@ func TestAWatchCancelledWhileItOpensIsNotLeftOnTheServer(t *testing.T) {
 }
 
 func TestAnEventResponseHasTheRevisionOfItsLastEvent(t *testing.T) {
+	long(t)
 	eachTarget(t, onlyOurs, nil, func(x *target) {
 		first := x.put("/k/first", "")
 		const n = 1100 // etcd catches up 1,000 revisions at a time

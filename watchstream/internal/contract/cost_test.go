@@ -47,6 +47,7 @@ func quietGroups(t *testing.T, m maker, c *embedtest.Cluster, n, periods int) {
 }
 
 func TestQuietWatchesCostLittle(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithMembers(3))
 	oneWatch := func(members int) func(*testing.T, maker) {
@@ -127,6 +128,7 @@ func TestChecksCarryNothingOfACallersContext(t *testing.T) {
 }
 
 func TestChecksThatFailFillNoLog(t *testing.T) {
+	long(t)
 	t.Parallel()
 	sideBySide(t, []string{"no permission", "expired token", "no leader", "dead link"}, func(t *testing.T, fault string) {
 		serverCore, serverLog := observer.New(zap.WarnLevel)

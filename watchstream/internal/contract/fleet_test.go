@@ -64,6 +64,7 @@ func dropFleet(c *embedtest.Cluster, n int) func(*testing.T, maker) bill {
 }
 
 func TestADroppedFleetComesBackWithFewLogins(t *testing.T) {
+	long(t)
 	t.Parallel()
 	const n = 10
 	besideStock(t, dropFleet(embedtest.Start(t, embedtest.WithAuth()), n), func(t *testing.T, ours, _ bill) {

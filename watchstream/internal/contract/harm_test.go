@@ -177,6 +177,7 @@ func TestShortWatchesBesideAStreamWithALapsedTokenCostNoLoginEach(t *testing.T) 
 }
 
 func TestASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t)
 	for i := range 24 {

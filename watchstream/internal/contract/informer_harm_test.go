@@ -13,6 +13,7 @@ import (
 
 // Allocations stand for work here. They are the whole process's, so the test is not parallel.
 func TestAConsistentReadCostsNoMoreBesideIdleInformers(t *testing.T) {
+	long(t)
 	inTurn(t, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		cli := m.client(t, configOf(t, c))

@@ -31,6 +31,14 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
+// long leaves a test out of `make test`, to `make test-all`.
+func long(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("too long for -short")
+	}
+}
+
 // connect returns a client of c that has our Watcher.
 func connect(t *testing.T, c *embedtest.Cluster, via []embedtest.ClientOption, opts ...watchstream.Option) (*clientv3.Client, *watchstream.Watcher) {
 	t.Helper()

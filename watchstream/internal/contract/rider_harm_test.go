@@ -40,6 +40,7 @@ func watchWideAndQuiet(t *testing.T, m maker, c *embedtest.Cluster, opts ...embe
 
 // etcd gives each watcher 1,000 revisions of its own events at a time, so a quiet one is back at once.
 func TestAQuietWatchOutlivesACompactionWhileAWiderOneCatchesUp(t *testing.T) {
+	long(t)
 	inTurn(t, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		x := watchWideAndQuiet(t, m, c)
@@ -73,6 +74,7 @@ func TestAWideWatchThatEndsInAnOutageIsNotFetchedAfterIt(t *testing.T) {
 
 // etcd answers no progress request while a watcher is behind, as that of a range too busy for its link always is.
 func TestEndingAWideWatchThatIsTooBusyForItsLinkStopsItsEvents(t *testing.T) {
+	long(t)
 	inTurn(t, func(t *testing.T, m maker) {
 		const size, writes = 4 * kib, 6000
 		c := embedtest.Start(t)

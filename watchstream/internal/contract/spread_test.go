@@ -70,6 +70,7 @@ func TestSoak30ClientsSpreadOutAfterARollingRestart(t *testing.T) {
 }
 
 func TestWatchesSpreadToARecoveredMemberWithoutRisk(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithAuth())
 	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/k"))

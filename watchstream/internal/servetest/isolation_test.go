@@ -184,6 +184,9 @@ func TestAKeyThatEtcdCannotTakeBreaksNoOtherWatch(t *testing.T) {
 }
 
 func TestAStreamEndsWhenTooManyResponsesWaitForIt(t *testing.T) {
+	if testing.Short() {
+		t.Skip("too long for -short")
+	}
 	r := limited(t, serve.WithMaxQueued(1000))
 	other := r.client().Watch(r.ctx, "/k")
 	s := r.raw(r.ctx, r.proxy.Endpoint)

@@ -35,6 +35,9 @@ const (
 // members with finite CPU. $FLEET sets how many. After each fault all must be served again,
 // and the load must fall back to what it was.
 func TestFleet(t *testing.T) {
+	if testing.Short() {
+		t.Skip("too long for -short")
+	}
 	size := 500
 	if env := os.Getenv("FLEET"); env != "" {
 		var err error

@@ -33,6 +33,9 @@ var (
 // opens, cancels, writes, responses and faults. Each schedule follows from its seed alone.
 func TestSimulation(t *testing.T) {
 	first, count := uint64(1), uint64(schedules)
+	if testing.Short() {
+		count /= 5
+	}
 	if env := os.Getenv("SCHEDULES"); env != "" {
 		var err error
 		count, err = strconv.ParseUint(env, 10, 64)
