@@ -139,6 +139,7 @@ func TestAFixedTokenThatExpiresIsNoStall(t *testing.T) {
 }
 
 func TestAPartitionIsNoticedByAUserWhoMayNoLongerRead(t *testing.T) {
+	long(t)
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
 	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))

@@ -53,7 +53,6 @@ func awaitPaused(t *testing.T, w *watchstream.Watcher) {
 }
 
 func TestASlowConsumerIsPausedAndLosesNothing(t *testing.T) {
-	t.Parallel()
 	const budget = 4 * mib
 	c := embedtest.Start(t)
 	var states changes
@@ -165,7 +164,6 @@ func TestAResponseThatWaitsInItsChannelCounts(t *testing.T) {
 }
 
 func TestAWatchWithFragmentsKeepsToTheBudgetToo(t *testing.T) {
-	t.Parallel()
 	c := embedtest.Start(t)
 	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(mib))
 	slow := w.Watch(t.Context(), "/k", clientv3.WithFragment())
@@ -177,7 +175,6 @@ func TestAWatchWithFragmentsKeepsToTheBudgetToo(t *testing.T) {
 }
 
 func TestAPausedWatchCatchesUpWhateverTheLimitOnMessages(t *testing.T) {
-	t.Parallel()
 	c := embedtest.Start(t)
 	_, w := connect(t, c, limited(mib), watchstream.WithBacklogBudget(mib)) // less than one of the server's fragments
 	slow := w.Watch(t.Context(), "/k")
@@ -192,7 +189,6 @@ func limited(bytes int) []embedtest.ClientOption {
 
 func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {
 	long(t)
-	t.Parallel()
 	c := embedtest.Start(t)
 	w := watcherBesideAnotherOnAProxy(t, c, watchstream.WithBacklogBudget(mib))
 	slow := w.Watch(t.Context(), "/k")
@@ -203,7 +199,6 @@ func TestALongPauseThroughTheProxySkipsNothing(t *testing.T) {
 
 func TestACatchUpThatTheProxyJoinsToAnEarlierOneSkipsNothing(t *testing.T) {
 	long(t)
-	t.Parallel()
 	c := embedtest.Start(t)
 	w := watcherBesideAnotherOnAProxy(t, c)
 	revisions := fill(t, c.Client(), "/k", 1500, 1)

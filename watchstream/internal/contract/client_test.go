@@ -192,6 +192,7 @@ func TestWithNoWellMemberAllAreUsedAndOneThatRecoversIsUsedAgain(t *testing.T) {
 
 // A stream may go without a login, which must not leave it with a token that has died.
 func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
+	long(t)
 	t.Parallel()
 	sideBySide(t, []string{"restart", "restore", "replace"}, func(t *testing.T, fault string) {
 		c := embedtest.Start(t, embedtest.WithAuth())

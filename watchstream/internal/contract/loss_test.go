@@ -93,7 +93,6 @@ func TestOnlyASingleEventOverTheLimitEndsAWatch(t *testing.T) {
 }
 
 func TestAStreamThatTheProxyCancelsIsResumed(t *testing.T) {
-	t.Parallel()
 	c := embedtest.Start(t)
 	proxy, err := c.NewProxy()
 	require.NoError(t, err)

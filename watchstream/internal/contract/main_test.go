@@ -21,8 +21,9 @@ import (
 const patience = 30 * time.Second
 
 func TestMain(m *testing.M) {
-	// The parallel tests mostly wait for timeouts, so cores are no measure for them.
-	if err := flag.Set("test.parallel", "10"); err != nil {
+	// The parallel tests mostly wait for timeouts, so cores are no measure for them. A test that keeps
+	// a core busy must not be among them: the time limits under test stretch when answers are slow.
+	if err := flag.Set("test.parallel", "8"); err != nil {
 		panic(err)
 	}
 	if os.Getenv("WATCHPROXY") != "" {

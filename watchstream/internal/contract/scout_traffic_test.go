@@ -70,7 +70,8 @@ func trafficAfterOutage(t *testing.T, bytesPerSecond, revisions int, wanted func
 
 func TestASharedPrefixThatIsBehindOnASlowLinkIsSentItsHistoryOnce(t *testing.T) {
 	t.Parallel()
-	require.Less(t, trafficAfterOutage(t, 120_000, 7000, func(int) bool { return true }), 1.01)
+	// The link must be slower than etcd's passes even on a busy machine.
+	require.Less(t, trafficAfterOutage(t, 40_000, 7000, func(int) bool { return true }), 1.01)
 }
 
 func TestALullInASharedPrefixDoesNotMultiplyTheHistoryAfterIt(t *testing.T) {
