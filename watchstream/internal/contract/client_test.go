@@ -51,7 +51,6 @@ func reading(t *testing.T, kv clientv3.KV, n int) <-chan error {
 }
 
 func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
-	t.Parallel()
 	leaveUnwellMember(t, lateInRound)
 }
 
@@ -193,7 +192,6 @@ func TestWithNoWellMemberAllAreUsedAndOneThatRecoversIsUsedAgain(t *testing.T) {
 // A stream may go without a login, which must not leave it with a token that has died.
 func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
 	long(t)
-	t.Parallel()
 	sideBySide(t, []string{"restart", "restore", "replace"}, func(t *testing.T, fault string) {
 		c := embedtest.Start(t, embedtest.WithAuth())
 		snapshot, err := c.Snapshot(bounded(t))
@@ -250,7 +248,6 @@ func TestMaintenanceReachesAMemberThatOtherCallsAvoid(t *testing.T) {
 }
 
 func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
-	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithAuth())
 	var sent meter
 	ls := linksTo(t, c, 1)

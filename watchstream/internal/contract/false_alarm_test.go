@@ -98,6 +98,7 @@ func TestAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
 }
 
 func TestASlowLinkIsNoStall(t *testing.T) {
+	long(t)
 	t.Parallel()
 	for name, load := range map[string]struct{ writes, size int }{
 		"one huge response": {1, 1400 << 10},

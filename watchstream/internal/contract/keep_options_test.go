@@ -122,6 +122,7 @@ func TestKeepDeletes(t *testing.T) {
 }
 
 func TestKeepFragmentsComeAsOneResponse(t *testing.T) {
+	long(t)
 	keep(t, except{"kine": noTxn}, func(x *target) {
 		const n = 5
 		for i := range n {

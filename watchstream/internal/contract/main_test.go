@@ -21,9 +21,9 @@ import (
 const patience = 30 * time.Second
 
 func TestMain(m *testing.M) {
-	// The parallel tests mostly wait for timeouts, so cores are no measure for them. A test that keeps
-	// a core busy must not be among them: the time limits under test stretch when answers are slow.
-	if err := flag.Set("test.parallel", "8"); err != nil {
+	// The parallel tests mostly wait for timeouts, so cores are no measure for them. But checks are
+	// rarer while answers are slow. So a test that keeps a core busy is not among them, nor one with little time to spare.
+	if err := flag.Set("test.parallel", "6"); err != nil {
 		panic(err)
 	}
 	if os.Getenv("WATCHPROXY") != "" {
