@@ -9,7 +9,7 @@ SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
 CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3
 CONTRACT := ./watchstream/internal/contract
 # The tests of the contract that take their server from eachTarget, and so can go through the proxy.
-ON_ANY_SERVER = $(shell awk '/^func /{name = $$2; sub(/\(.*/, "", name)} name ~ /^Test/ && /(keep|eachTarget)\(t,/{print name}' $(CONTRACT)/*_test.go | paste -sd '|')
+ON_ANY_SERVER = $(shell awk '/^func /{name = $$2; sub(/[^A-Za-z0-9_].*/, "", name)} name ~ /^Test/ && /(keep|eachTarget).t,/{print name}' $(CONTRACT)/*_test.go | paste -sd '|')
 
 # How long `make soak` runs each chaos test, and `make fuzz` the fuzzer.
 SOAK ?= 20m
