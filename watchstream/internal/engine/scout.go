@@ -89,6 +89,10 @@ func (s *Stream) planScouts(f *feed, events []*mvccpb.Event, head int64) {
 	if f.state != live || f.size <= fewRiders || len(p.scouts) > 0 || s.conn.dialect != wire.Etcd || !s.keeps(f) {
 		return
 	}
+	// The riders may have heirs. Scouts would have f begin again on another stream, and nothing would end those.
+	if f.hasRiders() && f.deck.closed && s.conn.heirs.Len() > 0 {
+		return
+	}
 	revisions := 1
 	for i := 1; i < len(events); i++ {
 		if events[i].Kv.ModRevision != events[i-1].Kv.ModRevision {

@@ -207,3 +207,38 @@ func TestScoutsThatFetchThingsTwiceAreNotSentAgain(t *testing.T) {
 	check()
 	require.Less(t, h.sent, 45_000)
 }
+
+func TestAHostThatFallsBehindDuringAHandOverLeavesNoWatcherBehind(t *testing.T) {
+	t.Parallel()
+	h := &historian{rig: newRig(t), rng: rand.New(rand.NewPCG(0, 0)), next: map[int64]int64{}}
+	h.config.SharedPrefixes = []wire.Spec{{Key: "/p/", End: "/p0"}}
+	sinks := make([]*rigSink, 600)
+	for i := range sinks {
+		sinks[i] = h.subscribe(wire.Spec{Key: fmt.Sprint("/p/", i)}, 0)
+	}
+	h.answer()
+	old := h.streams[0]
+	old.HandOver()
+	old.Tick()
+	h.answer()
+	old.progress() // the riders get their heirs
+	h.serve()
+	require.Len(t, h.streams, 2)
+
+	for range 8000 {
+		h.history = append(h.history, h.write("/p/0"))
+	}
+	for !old.stopped && h.pass() {
+		h.answer()
+	}
+	h.serve()
+	require.Equal(t, revisions(rigStart+1, h.revision), sinks[0].got)
+	for _, sink := range sinks {
+		h.Cancel(&sink.sub)
+	}
+	h.serve()
+	require.Zero(t, h.config.Counters.Feeds, "watchers are left on the server")
+	for _, s := range h.streams {
+		require.True(t, s.stopped)
+	}
+}
