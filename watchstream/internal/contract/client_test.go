@@ -268,7 +268,6 @@ func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
 
 func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 	long(t)
-	t.Parallel()
 	c := embedtest.Start(t)
 	value := strings.Repeat("v", 1200<<10)
 	rev := put(t, c.Client(), "/k", value)
