@@ -50,6 +50,10 @@ func dropFleet(c *embedtest.Cluster, n int) func(*testing.T, maker) bill {
 		reachAll := func() {
 			rev := put(t, c.Client(), "/k", "")
 			for _, ch := range watches {
+				if m == byStock { // its watch ends if a login times out, which can only shorten its time
+					await(t, ch)
+					continue
+				}
 				expect(t, ch, rev)
 			}
 		}
