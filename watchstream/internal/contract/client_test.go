@@ -237,13 +237,23 @@ func TestMaintenanceReachesAMemberThatOtherCallsAvoid(t *testing.T) {
 	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
 	var sent meter
 	cli := byNewClient.client(t, configOf(t, c, sent.option), briskly)
+	askEach := func() {
+		for _, m := range c.Members() {
+			resp, err := cli.Status(bounded(t), m.Endpoint())
+			require.NoError(t, err)
+			require.Equal(t, m.ID(), resp.Header.MemberId)
+		}
+	}
+	// A login is a log entry, and a member that is cut off before it gets the entry waits for it.
+	eventually(t, "every member to know the token", func() bool {
+		logins := sent.count("Authenticate")
+		askEach()
+		return sent.count("Authenticate") == logins
+	})
+
 	c.Member(0).Partition()
 	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
-	for _, m := range c.Members() {
-		resp, err := cli.Status(bounded(t), m.Endpoint())
-		require.NoError(t, err)
-		require.Equal(t, m.ID(), resp.Header.MemberId)
-	}
+	askEach()
 	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
 }
 
