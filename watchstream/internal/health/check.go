@@ -155,7 +155,7 @@ func (h *Health) check(m *member, k Kind, s *Stream) bool {
 
 // ask plans all the checks that are due.
 func (h *Health) ask() {
-	if h.now >= h.nextRound {
+	if h.roundIsDue() {
 		h.round()
 	}
 	if h.Reach == Blind {
@@ -194,7 +194,16 @@ func (h *Health) round() {
 		}
 	}
 	h.plan.Explore = h.now <= h.Timeout/2 || h.find(h.isOwn) == nil
-	h.nextRound = h.now + h.period()
+	h.lastRound = h.now
+}
+
+// roundIsDue goes by the latest answers, so checks become rare as soon as an overload shows, and
+// frequent as soon as it is over.
+func (h *Health) roundIsDue() bool {
+	if h.lastRound == 0 {
+		return !h.starting() // so that a short watch costs no check
+	}
+	return h.now >= h.lastRound+h.period()
 }
 
 // period is the time between rounds. It stretches when even the best member is slow.

@@ -105,7 +105,8 @@ type Health struct {
 	longestDown time.Duration
 	opening     bool
 
-	nextRound, nextVisit time.Duration
+	// lastRound is 0 before the first round.
+	lastRound, nextVisit time.Duration
 	// inquiry is when a member last gained a symptom. Only a check that was sent since then can
 	// prove another member to be better.
 	inquiry time.Duration
@@ -127,7 +128,6 @@ type Health struct {
 // New returns the health of a client that has no connection yet.
 func New(c Config) *Health {
 	h := &Health{Config: c}
-	h.nextRound = c.Timeout / 4 // so that a short watch costs no check
 	h.search.backoff = backoff.Backoff{First: 2 * c.Timeout, Limit: 15 * c.Timeout, Rand: c.Rand}
 	h.audit.backoff = backoff.Backoff{First: 2 * h.auditPeriod(), Limit: 6 * h.auditPeriod(), Rand: c.Rand}
 	h.audit.next = h.auditPeriod()

@@ -142,6 +142,25 @@ func TestTheTimeAllowedFollowsTheRoundTrip(t *testing.T) {
 	}
 }
 
+func TestChecksAreRarerOnlyWhileAnswersAreSlow(t *testing.T) {
+	b := newBench("a")
+	// gap gives the next answer, and returns how long the check after it takes to come.
+	gap := func(took time.Duration) (gap time.Duration) {
+		b.answers["a"] = Answer{Outcome: Answered, Took: took}
+		for b.step(0); len(b.pending) == 0; gap += b.Tick() {
+			b.step(b.Tick())
+		}
+		return gap
+	}
+	const quick, slow = time.Millisecond, timeout / 2
+	gap(quick)
+	gap(quick)
+	require.LessOrEqual(t, gap(quick), timeout)
+	require.LessOrEqual(t, gap(slow), timeout, "one slow answer may be chance")
+	require.Greater(t, gap(slow), 4*timeout)
+	require.LessOrEqual(t, gap(quick), timeout)
+}
+
 func TestOfTwoWellConnectionsToAnEndpointOneIsDropped(t *testing.T) {
 	for streamOn, want := range map[ID]ID{"a": "second", "second": "a"} {
 		b := newBench("a")
