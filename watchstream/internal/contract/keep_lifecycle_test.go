@@ -2,6 +2,7 @@ package contract
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"testing"
 
@@ -9,6 +10,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 const noLink = "there is no connection to break"
@@ -131,14 +134,38 @@ func TestKeepAnUnreadWatchDelaysNoOther(t *testing.T) {
 	})
 }
 
+// The stock Watcher's Close races with its receiver. If that is first to see the stream end, Close
+// returns the cancellation or the watches get it. Ours never does either.
+
+func (x *target) close(w clientv3.Watcher) {
+	x.Helper()
+	if err := w.Close(); err != nil {
+		x.requireStockCancellation(err)
+	}
+}
+
+func (x *target) expectEndedByClose(ch clientv3.WatchChan) {
+	x.Helper()
+	if resp, open := await(x.T, ch); open {
+		x.requireStockCancellation(resp.Err())
+		expectClosed(x.T, ch)
+	}
+}
+
+func (x *target) requireStockCancellation(err error) {
+	x.Helper()
+	require.Equal(x, "stock", x.client, "Close caused the error %v", err)
+	require.True(x, errors.Is(err, context.Canceled) || status.Code(err) == codes.Canceled, "Close caused the error %v", err)
+}
+
 func TestKeepCloseEndsEverythingButTheConnection(t *testing.T) {
 	keep(t, nil, func(x *target) {
 		unread, read := x.watch("/k"), x.watch("/k")
 		expect(x.T, read, x.put("/k", ""), x.put("/k", ""), x.put("/k", ""))
-		require.NoError(x, x.cli.Watcher.Close())
-		require.NoError(x, x.cli.Watcher.Close())
+		x.close(x.cli.Watcher)
+		x.close(x.cli.Watcher)
 
-		expectClosed(x.T, read)
+		x.expectEndedByClose(read)
 		for open := true; open; {
 			_, open = await(x.T, unread)
 		}
@@ -159,7 +186,7 @@ func TestKeepCloseLeavesNoGoroutine(t *testing.T) {
 		before := goleak.IgnoreCurrent()
 		x.watch("/k")
 		expect(x.T, x.watch("/k"), x.put("/k", ""), x.put("/k", ""), x.put("/k", ""))
-		require.NoError(x, x.cli.Watcher.Close())
+		x.close(x.cli.Watcher)
 		goleak.VerifyNone(x, before)
 	})
 }
@@ -168,6 +195,6 @@ func TestKeepClosingTheClientEndsItsWatches(t *testing.T) {
 	keep(t, nil, func(x *target) {
 		ch := x.watch("/k")
 		_ = x.cli.Close() // an in-process client always reports its own cancellation
-		expectClosed(x.T, ch)
+		x.expectEndedByClose(ch)
 	})
 }

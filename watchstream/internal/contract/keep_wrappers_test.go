@@ -17,7 +17,7 @@ import (
 func TestKeepNamespace(t *testing.T) {
 	keep(t, except{"stock/inprocess": "the stock client gives all in-process watches one KeyValue"}, func(x *target) {
 		w := namespace.NewWatcher(x.cli.Watcher, "/ns")
-		defer func() { require.NoError(x, w.Close()) }()
+		defer x.close(w)
 		first, second := w.Watch(x.Context(), "/k"), w.Watch(x.Context(), "/k")
 		x.put("/k", "outside")
 		x.put("/ns/k", "inside")

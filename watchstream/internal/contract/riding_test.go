@@ -115,9 +115,13 @@ func TestRidersOutliveTheWideWatchOnFeedsOfTheirOwn(t *testing.T) {
 		require.Less(t, len(revisions), 20_000, "they were never handed over")
 	}
 	expect(t, a, revisions...)
-	put(t, c.Client(), "/p/busy", "which nobody wants")
-	expect(t, b, put(t, c.Client(), "/p/b", ""))
-	require.Zero(t, tap.valueBytes.Load())
+	eventually(t, "the server to drop the wide feed", func() bool {
+		tap.valueBytes.Store(0)
+		put(t, c.Client(), "/p/busy", "which nobody wants")
+		expect(t, b, put(t, c.Client(), "/p/b", ""))
+		return tap.valueBytes.Load() == 0
+	})
+	require.Equal(t, 2, w.Stats().Feeds)
 }
 
 func TestOlderWatchesBoardOnlyAWideWatchThatLasts(t *testing.T) {
