@@ -60,7 +60,7 @@ func (h *Health) audited(c Check, a Answer) {
 		h.audit.next = h.now + h.audit.backoff.Next()
 	case Answered:
 		h.audit.backoff.Reset()
-		h.LoggedIn() // by now the client's own calls may have renewed its token
+		h.tryTokenAgain() // by now the client's own calls may have renewed its token
 	default:
 	}
 

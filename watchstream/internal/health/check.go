@@ -128,7 +128,10 @@ func (h *Health) Answer(c Check, a Answer) {
 			m.fastest = a.Took
 		}
 	}
-	m.refusesToken = m.refusesToken || (c.Kind == Local && a.Outcome == Refused)
+	// A new token may be refused only because the member has yet to apply the login.
+	if c.Kind == Local && a.Outcome == Refused && x.asked >= h.lastLogin+h.Timeout/2 {
+		m.refusesToken = true
+	}
 	if a.ClusterID == 0 {
 		a.ClusterID = m.latest.ClusterID
 	}

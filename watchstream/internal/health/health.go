@@ -107,6 +107,8 @@ type Health struct {
 
 	// lastRound is 0 before the first round.
 	lastRound, nextVisit time.Duration
+	// lastLogin is 0 for the login that came with the client.
+	lastLogin time.Duration
 	// inquiry is when a member last gained a symptom. Only a check that was sent since then can
 	// prove another member to be better.
 	inquiry time.Duration

@@ -20,6 +20,8 @@ type bench struct {
 	answers map[ID]Answer
 	// quorumRevisions, while they last, are the revisions of the next quorum reads.
 	quorumRevisions []int64
+	// pastOutcomes, if any, are the outcomes of the next reads of the past. The last one repeats.
+	pastOutcomes []Outcome
 
 	listed  []string
 	pending []Check
@@ -56,6 +58,9 @@ func (b *bench) step(elapsed time.Duration) {
 		a, answers := b.answers[c.Member]
 		if answers && c.Kind == Quorum && len(b.quorumRevisions) > 0 {
 			a.Revision, b.quorumRevisions = b.quorumRevisions[0], b.quorumRevisions[1:]
+		}
+		if n := len(b.pastOutcomes); answers && c.Kind == Past && n > 0 {
+			a.Outcome, b.pastOutcomes = b.pastOutcomes[0], b.pastOutcomes[min(1, n-1):]
 		}
 		if answers {
 			b.Answer(c, a)
@@ -159,6 +164,26 @@ func TestChecksAreRarerOnlyWhileAnswersAreSlow(t *testing.T) {
 	require.LessOrEqual(t, gap(slow), timeout, "one slow answer may be chance")
 	require.Greater(t, gap(slow), 4*timeout)
 	require.LessOrEqual(t, gap(quick), timeout)
+}
+
+// A member that has yet to apply a login refuses its token.
+func TestARefusalJustAfterALoginHidesNoLag(t *testing.T) {
+	b := newBench("a", "b")
+	b.answers["a"] = Answer{Outcome: Refused}
+	b.run(timeout / 4)
+	b.answers["a"] = well(1, 9)
+	b.run(4 * timeout)
+	require.Equal(t, Behind, b.route.Shunned["a"])
+}
+
+func TestAMemberThatKeepsRefusingTheTokenIsOnlyPinged(t *testing.T) {
+	b := newBench("a")
+	b.answers["a"] = Answer{Outcome: Refused}
+	b.run(2 * timeout)
+	delete(b.answers, "a")
+	b.run(timeout)
+	require.Len(t, b.pending, 1)
+	require.Equal(t, Ping, b.pending[0].Kind)
 }
 
 func TestOfTwoWellConnectionsToAnEndpointOneIsDropped(t *testing.T) {

@@ -97,6 +97,8 @@ type member struct {
 	// answered a ping although it is silent.
 	prospect  prospect
 	reachable bool
+	// nextQuestion is the earliest time to ask about its prospect again.
+	nextQuestion time.Duration
 
 	// The rest sums up the streams on this member. census works it out anew at every step.
 	streams, requireLeader int
@@ -142,6 +144,11 @@ func (h *Health) connections() (n int) {
 
 // LoggedIn records that the client has a new token.
 func (h *Health) LoggedIn() {
+	h.lastLogin = h.now
+	h.tryTokenAgain()
+}
+
+func (h *Health) tryTokenAgain() {
 	for _, m := range h.members {
 		m.refusesToken = false
 	}
