@@ -83,13 +83,17 @@ func leaveUnwellMember(t *testing.T, when moment) {
 		case "lag":
 			c.Member(i).Lag(time.Minute)
 		}
-		began, healed := time.Now(), within(t, healingTime)
+		began := time.Now()
+		healed := withinOnceLed(t, c, healingTime)
+		soonLed := time.Since(began) <= oneElection
 		putSomehow(t, majority)
 		reads := reading(t, cli, 6)
 		requireAllSucceed(t, reads)
 		eventually(t, "the keep-alives to move", func() bool { return sent.latest(t, "LeaseKeepAlive") != unwell })
 		healed()
-		require.Equal(t, logins, sent.count("Authenticate"))
+		if soonLed { // or else etcd may have ended the keep-alive stream itself, and its successor logs in
+			require.Equal(t, logins, sent.count("Authenticate"))
+		}
 
 		sent.reset()
 		for range 3 {

@@ -23,7 +23,7 @@ func TestTheWatchOfANewClientLeavesAPartitionedMember(t *testing.T) {
 	majority := clientBeside(t, c, member)
 	sent.awaitMoment(t, lateInRound, member.Endpoint())
 	member.Partition()
-	healed := within(t, healingTime)
+	healed := withinOnceLed(t, c, healingTime)
 	expect(t, ch, putSomehow(t, majority))
 	healed()
 }
@@ -41,7 +41,7 @@ func TestAPartitionedMemberIsLeftOverALongRoundTrip(t *testing.T) {
 		majority := clientBeside(t, c, member)
 
 		member.Partition()
-		healed := within(t, healingTime+15*300*time.Millisecond) // the checks, the dial and the new watch
+		healed := withinOnceLed(t, c, healingTime+15*300*time.Millisecond) // the checks, the dial and the new watch
 		expect(t, ch, putSomehow(t, majority))
 		healed()
 		require.Equal(t, uint64(1), watcherOf(cli).Stats().Reconnects)

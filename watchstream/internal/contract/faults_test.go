@@ -39,6 +39,23 @@ func within(t *testing.T, limit time.Duration) (done func()) {
 	}
 }
 
+// oneElection is the longest that members take to replace their leader, unless the vote is split.
+const oneElection = 2 * time.Second
+
+// withinOnceLed is within for a fault that may have cost c its leader, and waits for the next. Until
+// then no member is better, so if that takes more than one election, the limit counts from its end.
+func withinOnceLed(t *testing.T, c *embedtest.Cluster, limit time.Duration) (done func()) {
+	t.Helper()
+	began, done := time.Now(), within(t, limit)
+	_, err := c.Leader(bounded(t))
+	require.NoError(t, err)
+	if took := time.Since(began); took > oneElection {
+		t.Logf("there was no leader for %v", took.Round(100*time.Millisecond))
+		return within(t, limit)
+	}
+	return done
+}
+
 // changes records what a state handler is told.
 type changes struct {
 	mu   sync.Mutex
@@ -164,7 +181,7 @@ func TestAPartitionedMemberIsLeft(t *testing.T) {
 		expect(t, ch, put(t, majority, "/k", ""))
 
 		member.Partition()
-		healed := within(t, healingTime)
+		healed := withinOnceLed(t, c, healingTime)
 		expect(t, ch, putSomehow(t, majority), putSomehow(t, majority))
 		healed()
 	})
@@ -176,7 +193,7 @@ func TestAPartitionedMemberIsLeftWhileNothingIsWritten(t *testing.T) {
 	_, w := connect(t, c, nil)
 	_, member := watchOnMember(t, c, w, "/k")
 	member.Partition()
-	healed := within(t, healingTime)
+	healed := withinOnceLed(t, c, healingTime)
 	eventually(t, "a move", func() bool { return w.Stats().Reconnects > 0 })
 	healed()
 	_, now := watchOnMember(t, c, w, "/other")
