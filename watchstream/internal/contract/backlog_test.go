@@ -159,6 +159,7 @@ func TestAResponseThatWaitsInItsChannelCounts(t *testing.T) {
 	ch := w.Watch(t.Context(), "/k")
 	revisions := fill(t, c.Client(), "/k", 1, mib)
 	eventually(t, "it to be counted", func() bool { return w.Stats().BacklogBytes > mib })
+	w.Watch(t.Context(), "/other") // which returns only after the receiver has finished with the response
 	expect(t, ch, revisions...)
 	require.Zero(t, w.Stats().BacklogBytes)
 }
