@@ -71,7 +71,6 @@ func TestSoak30ClientsSpreadOutAfterARollingRestart(t *testing.T) {
 
 func TestWatchesSpreadToARecoveredMemberWithoutRisk(t *testing.T) {
 	long(t)
-	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithAuth())
 	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/k"))
 	_, err := c.Client().RoleGrantPermission(bounded(t), "user", "/revoked", "", clientv3.PermissionType(clientv3.PermRead))
