@@ -26,7 +26,7 @@ var starting sync.Mutex
 func loggingServer(t *testing.T, name string) (addr string, lines func() int) {
 	starting.Lock()
 	defer starting.Unlock()
-	addr, peer := freeAddress(t), "http://"+freeAddress(t)
+	addr, peer := freeAddresses(t)
 	args := []string{
 		"--listen-client-urls=http://" + addr, "--advertise-client-urls=http://" + addr, "--listen-peer-urls=" + peer,
 		"--initial-advertise-peer-urls=" + peer, "--initial-cluster=default=" + peer,

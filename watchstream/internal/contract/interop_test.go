@@ -36,13 +36,17 @@ func init() {
 	}
 }
 
-// freeAddress is race-free only as long as nothing else on the machine takes the port,
-// so it is on a loopback address that no other test uses.
-func freeAddress(t *testing.T) string {
-	l, err := net.Listen("tcp", "127.0.0.34:0")
-	require.NoError(t, err)
-	defer func() { require.NoError(t, l.Close()) }()
-	return l.Addr().String()
+// freeAddresses is race-free only as long as nothing else on the machine takes the ports,
+// so they are on a loopback address that no other test uses.
+func freeAddresses(t *testing.T) (addr, peerURL string) {
+	var addrs [2]string
+	for i := range addrs {
+		l, err := net.Listen("tcp", "127.0.0.34:0")
+		require.NoError(t, err)
+		defer func() { require.NoError(t, l.Close()) }() // the first is held, or the second could get its port
+		addrs[i] = l.Addr().String()
+	}
+	return addrs[0], "http://" + addrs[1]
 }
 
 // spawn runs a server until the test ends, and waits for it to answer at addr.
@@ -71,7 +75,7 @@ func spawn(t *testing.T, addr, name string, args ...string) {
 var watcherGauge = regexp.MustCompile(`(?m)^etcd_debugging_mvcc_watcher_total (\S+)$`)
 
 func startEtcd(t *testing.T, name string, args ...string) backend {
-	addr, peer := freeAddress(t), "http://"+freeAddress(t)
+	addr, peer := freeAddresses(t)
 	spawn(t, addr, name, append(args,
 		"--listen-client-urls=http://"+addr, "--advertise-client-urls=http://"+addr,
 		"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer,
@@ -91,7 +95,7 @@ func startEtcd(t *testing.T, name string, args ...string) backend {
 }
 
 func startKine(t *testing.T) backend {
-	addr := freeAddress(t)
+	addr, _ := freeAddresses(t)
 	spawn(t, addr, "kine", "--listen-address="+addr, "--metrics-bind-address=0", "--compact-interval=0",
 		"--compact-min-retain=0", "--watch-progress-notify-interval="+progressInterval.String())
 	return backend{endpoint: addr, direct: addr}
