@@ -3,7 +3,6 @@ package servetest
 import (
 	"context"
 	"fmt"
-	"io"
 	"strings"
 	"sync"
 	"testing"
@@ -195,12 +194,20 @@ func TestAStreamEndsWhenTooManyResponsesWaitForIt(t *testing.T) {
 			s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), WatchId: 1}))
 		}
 	}
-	var err error
-	for sent := 0; err == nil && sent < 20_000; sent++ {
-		err = s.Send(watchOf("/k"))
-	}
+	// If the stream's end waits behind unread responses, the proxy reads no more and Send blocks.
+	var sending sync.WaitGroup
+	defer sending.Wait()
+	defer s.cancel()
+	sending.Go(func() {
+		for range 20_000 {
+			if s.Send(watchOf("/k")) != nil { // Recv has the reason
+				return
+			}
+		}
+	})
 	r.eventually("its watches to go, though it has not read", func(s watchstream.Stats) bool { return s.Watches == 1 && s.BacklogBytes == 0 })
-	for err == nil || err == io.EOF { //nolint:errorlint // Send returns that very error
+	var err error
+	for err == nil {
 		_, err = s.Recv()
 	}
 	require.Equal(t, codes.ResourceExhausted, status.Code(err))
