@@ -179,10 +179,10 @@ func TestACallThatALearnerRefusesGoesToAnotherMember(t *testing.T) {
 	// Without checks, the proxy stays as it is at its start: it does not know which member is the learner.
 	r.proxy = Start(t, []string{c.Endpoints()[0], learner.Endpoint()}, serve.ProxyConfig{}, watchstream.WithStallTimeout(0))
 	cli := r.client()
-	for answered := uint64(0); answered != learner.ID(); {
+	for answered := map[uint64]bool{}; len(answered) < 2; { // until the proxy is connected to both
 		resp, err := cli.Get(r.ctx, "/k", clientv3.WithSerializable())
 		require.NoError(t, err)
-		answered = resp.Header.MemberId
+		answered[resp.Header.MemberId] = true
 	}
 	for range 2 {
 		_, err = cli.Put(r.ctx, "/k", "")
