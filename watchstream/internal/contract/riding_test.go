@@ -207,7 +207,9 @@ func TestWhatEndsOrPausesOneWatchUnderAPrefixLeavesTheOthers(t *testing.T) {
 
 	put(t, c.Client(), "/p/huge", strings.Repeat("v", 65*kib))
 	require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, huge)))
+	// Each may have had to begin again, and must have caught up before the compaction.
 	expect(t, other, put(t, c.Client(), "/p/other", ""))
+	expect(t, slow, put(t, c.Client(), "/p/slow", ""))
 
 	compact(t, c)
 	requireSame(t, rpctypes.ErrCompacted, ending(t, w.Watch(t.Context(), "/p/old", clientv3.WithRev(revisions[0]))))
