@@ -12,6 +12,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -93,20 +95,23 @@ func TestOnlyASingleEventOverTheLimitEndsAWatch(t *testing.T) {
 }
 
 func TestAStreamThatTheProxyCancelsIsResumed(t *testing.T) {
-	c := embedtest.Start(t)
+	core, logs := observer.New(zap.ErrorLevel)
+	c := embedtest.Start(t, embedtest.WithLogger(zap.New(core)))
 	proxy, err := c.NewProxy()
 	require.NoError(t, err)
 	link := newLink(t, proxy.Endpoint())
 	var states changes
 	_, w := connect(t, c, via(link.Endpoint()), states.option(), watchstream.WithStallTimeout(0))
 	ch := w.Watch(t.Context(), "/k")
-	beside := dial(t, clientv3.Config{Endpoints: []string{c.Member(0).Endpoint()}}).Watch(t.Context(), "/k")
 
-	const writes = 1500 // which is more than the proxy queues
+	writes := 1500 // which is more than the proxy queues, unless etcd falls behind and sends them in batches
 	link.Blackhole()
 	flood(t, c.Client(), "/k", writes, kib)
-	events(t, beside, writes)
-	time.Sleep(300 * time.Millisecond) // the proxy gives up after 50 ms, and nothing shows that it has
+	eventually(t, "the proxy to give up", func() bool {
+		put(t, c.Client(), "/k", "")
+		writes++
+		return logs.FilterMessageSnippet("failed to put a watch response").Len() > 0
+	})
 	link.Heal()
 	events(t, ch, writes)
 	states.await(t, "connected reconnecting connected")
