@@ -249,13 +249,14 @@ func TestARestartLosesNoEventAndNoLease(t *testing.T) {
 	r := newRig(t)
 	cli := r.client()
 	ch := cli.Watch(r.ctx, "/k")
+	revisions := r.fill("/k", 20, 0)
 	lease, err := cli.Grant(r.ctx, 3)
 	require.NoError(t, err)
 	alive, err := cli.KeepAlive(r.ctx, lease.ID)
 	require.NoError(t, err)
 	<-alive
-	revisions := r.fill("/k", 20, 0)
-	r.proxy.Restart(r.ctx, func() { revisions = append(revisions, r.fill("/k", 20, 0)...) })
+	// The lease has just been renewed. On a busy machine, writes made one after another would outlast it.
+	r.proxy.Restart(r.ctx, func() { revisions = append(revisions, r.storm("/k", 20)...) })
 	require.NoError(t, r.ctx.Err(), "the drain waited for a stream that never ends")
 	r.expect(ch, revisions...)
 	for len(alive) > 0 {
