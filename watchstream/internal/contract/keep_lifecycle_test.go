@@ -61,18 +61,29 @@ func TestKeepCompactionError(t *testing.T) {
 	})
 }
 
+// refused returns the error of a watch that the server refuses.
+func (x *target) refused(key string, opts ...clientv3.OpOption) error {
+	x.Helper()
+	// If the refusal ends its stream, the stock Watch may ask again on another, and Close
+	// hangs if it meets the second refusal.
+	if x.client == "stock" {
+		x.watch("/keeps-the-stream")
+	}
+	return ending(x.T, x.watch(key, opts...))
+}
+
 func TestKeepARefusedWatchEndsWithAnError(t *testing.T) {
 	keep(t, except{
 		"kine":        "kine accepts an empty range",
 		"stock/proxy": "the stock client panics on the proxy's refusal, which has no header",
 	}, func(x *target) {
-		require.Error(x, ending(x.T, x.watch("/b", clientv3.WithRange("/a"))))
+		require.Error(x, x.refused("/b", clientv3.WithRange("/a")))
 	})
 }
 
 func TestKeepANegativeRevisionGetsTheServersOwnAnswer(t *testing.T) {
 	keep(t, nil, func(x *target) {
-		err := ending(x.T, x.watch("/k", clientv3.WithRange("/k"), clientv3.WithRev(-1)))
+		err := x.refused("/k", clientv3.WithRange("/k"), clientv3.WithRev(-1))
 		if x.server == "etcd-3.4" {
 			require.ErrorContains(x, err, "range is empty")
 		} else {
