@@ -155,7 +155,9 @@ func TestAQuietPrefixIsReadThroughProgressThatNoOtherWatchSees(t *testing.T) {
 		cli.KV = uncheckable{cli.KV}
 		bystander := cli.Watch(clientv3.WithRequireLeader(f.ctx), "bystander")
 		inf := f.start(cli)
-		f.reach(inf, f.write(put("a", "1")))
+		// etcd drops a request for progress until the watch has caught up, and no check would end that wait.
+		first := f.write(put("a", "1"))
+		f.until("the watch delivers", func() bool { return inf.Status().Revision >= first })
 		for range 5 {
 			written := f.write(elsewhere)
 			s := f.read(inf)
