@@ -63,10 +63,11 @@ func TestARestoreIsFollowed(t *testing.T) {
 			put(t, cluster, "svc/x", record(b))
 			snapshot, err := cluster.Snapshot(patient(t))
 			require.NoError(t, err)
-			put(t, cluster, "svc/x", record(a))
 			cli, _ := k.client(t, cluster.Endpoints()[0])
 			conn := dial(t, newBuilder(t, cli))
-			reaches(t, conn, a)
+			reaches(t, conn, b)
+			put(t, cluster, "svc/x", record(a))
+			reaches(t, conn, a) // so the watch has seen the revision that is about to be lost
 
 			require.NoError(t, cluster.Restore(patient(t), snapshot))
 			if k.name == stock.name {
