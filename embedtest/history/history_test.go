@@ -98,6 +98,9 @@ func TestTheStockClientOnRealEtcdIsClean(t *testing.T) {
 	workers.Wait()
 	_, err = cli.Put(ctx, "somebody else's", "v")
 	require.NoError(t, err)
+	// Wait waits only for keys under the prefix, so one of those must follow.
+	_, err = h.KV(cli).Put(ctx, "p/z", "v")
+	require.NoError(t, err)
 
 	require.NoError(t, h.Wait(ctx))
 	report := h.Report()
