@@ -110,7 +110,6 @@ func TestAQuietWatchThroughTheProxyOutlivesAChangeOfEndpoints(t *testing.T) {
 }
 
 func TestACatchUpThroughTheProxyOnABusyClusterEnds(t *testing.T) {
-	t.Parallel()
 	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		proxy, err := c.NewProxy()

@@ -78,7 +78,6 @@ func enableAuth(t *testing.T, addr string) {
 }
 
 func TestInteropNoServerLogsEveryCheck(t *testing.T) {
-	t.Parallel()
 	const timeout, checks = 200 * time.Millisecond, 60
 	sideBySide(t, []string{"etcd-3.4", "etcd-3.4 auth", "etcd-3.5", "etcd-3.5 auth", "kine"}, func(t *testing.T, server string) {
 		eachMaker(t, func(t *testing.T, m maker) {
