@@ -283,6 +283,7 @@ func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
 func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 	long(t)
 	c := embedtest.Start(t)
+	const needlessMoves = 3 // as docs/failures.md says
 	value := strings.Repeat("v", 1200<<10)
 	rev := put(t, c.Client(), "/k", value)
 	loads := map[string][]string{
@@ -294,9 +295,16 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 			var sent meter
 			ls := linksTo(t, c, map[string]int{"one link": 1, "two links": 2}[links])
 			cfg := configOf(t, c, ls.option, sent.option)
-			cli := byNewClient.client(t, cfg, briskly)
+			widened := strings.Contains(load, "fast")
+			timeout, rate := brisk, 240*kib // the message takes ten timeouts
+			if !widened {
+				// gRPC could widen its window by chance. At this size, a check waits for under half a timeout.
+				timeout, rate = 2*brisk, 160*kib
+				cfg.DialOptions = append(cfg.DialOptions, grpc.WithStaticStreamWindowSize(64*kib), grpc.WithStaticConnWindowSize(64*kib))
+			}
+			cli := byNewClient.client(t, cfg, watchstream.WithStallTimeout(timeout))
 			sent.awaitChecks(t, 2, cfg.Endpoints...)
-			if strings.Contains(load, "fast") { // gRPC widens its window, so that checks queue behind the message
+			if widened { // gRPC widens its window, so that checks queue behind the message
 				requireAllSucceed(t, reading(t, cli, 4))
 				for i := 0; i < 4 && strings.HasPrefix(load, "put"); i++ {
 					put(t, cli, "/other", value)
@@ -304,7 +312,7 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 				sent.reset()
 			}
 			for _, l := range ls {
-				l.SetRate(240 << 10) // which makes it take ten timeouts
+				l.SetRate(rate)
 			}
 			switch load {
 			case "get":
@@ -313,11 +321,11 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 			case "get after a fast one":
 				requireAllSucceed(t, reading(t, cli, 1))
 				t.Logf("it was sent %d times", sent.count("Range"))
-				require.LessOrEqual(t, sent.count("Range"), 3)
+				require.LessOrEqual(t, sent.count("Range"), 1+needlessMoves)
 			case "event after a fast get":
 				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)
 				t.Logf("the stream moved %d times", watcherOf(cli).Stats().Reconnects)
-				require.LessOrEqual(t, watcherOf(cli).Stats().Reconnects, uint64(3)) // as docs/failures.md says
+				require.LessOrEqual(t, watcherOf(cli).Stats().Reconnects, uint64(needlessMoves))
 			case "put", "put after a fast one":
 				put(t, cli, "/other", value)
 			case "event":
