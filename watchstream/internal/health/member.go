@@ -93,12 +93,8 @@ type member struct {
 	// newcomer is set when it arrives or recovers, until spread has considered making it home.
 	newcomer bool
 
-	// prospect and reachable are reset when its symptom changes. reachable is set if it has
-	// answered a ping although it is silent.
-	prospect  prospect
-	reachable bool
-	// nextQuestion is the earliest time to ask about its prospect again.
-	nextQuestion time.Duration
+	// prospect is reset when its symptom changes.
+	prospect prospect
 
 	// The rest sums up the streams on this member. census works it out anew at every step.
 	streams, requireLeader int

@@ -31,7 +31,7 @@ func (h *Health) judge() {
 func (h *Health) examine(m *member) {
 	was := m.symptom
 	if m.symptom = h.diagnose(m); m.symptom != was {
-		m.prospect, m.reachable = unasked, false
+		m.prospect = prospect{}
 	}
 	switch {
 	case m.symptom == was:
