@@ -50,6 +50,22 @@ func reading(t *testing.T, kv clientv3.KV, n int) <-chan error {
 	})
 }
 
+// renewedSession returns a session whose keep-alive stream has been answered. Until then the stream
+// may yet be replaced, because a member refuses a token that it has not applied.
+func renewedSession(t *testing.T, cli *clientv3.Client, ttl int64) *concurrency.Session {
+	t.Helper()
+	lease, err := cli.Grant(bounded(t), ttl)
+	require.NoError(t, err)
+	renewals, err := cli.KeepAlive(t.Context(), lease.ID)
+	require.NoError(t, err)
+	_, ok := await(t, renewals)
+	require.True(t, ok)
+	session, err := concurrency.NewSession(cli, concurrency.WithLease(lease.ID))
+	require.NoError(t, err)
+	t.Cleanup(session.Orphan)
+	return session
+}
+
 func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
 	leaveUnwellMember(t, lateInRound)
 }
@@ -67,9 +83,7 @@ func leaveUnwellMember(t *testing.T, when moment) {
 		cfg := configOf(t, c, ls.option, sent.option)
 		cli := byNewClient.client(t, cfg)
 		const ttl = 10
-		session, err := concurrency.NewSession(cli, concurrency.WithTTL(ttl))
-		require.NoError(t, err)
-		defer session.Orphan()
+		session := renewedSession(t, cli, ttl)
 		i := ls.index(t, sent.latest(t, "LeaseKeepAlive"))
 		unwell, majority := ls[i].Endpoint(), clientBeside(t, c, c.Member(i))
 		sent.awaitMoment(t, when, unwell)
@@ -83,15 +97,15 @@ func leaveUnwellMember(t *testing.T, when moment) {
 		case "lag":
 			c.Member(i).Lag(time.Minute)
 		}
-		began := time.Now()
-		healed := withinOnceLed(t, c, healingTime)
-		soonLed := time.Since(began) <= oneElection
+		began, healed := time.Now(), withinOnceLed(t, c, healingTime)
 		putSomehow(t, majority)
 		reads := reading(t, cli, 6)
 		requireAllSucceed(t, reads)
 		eventually(t, "the keep-alives to move", func() bool { return sent.latest(t, "LeaseKeepAlive") != unwell })
 		healed()
-		if soonLed { // or else etcd may have ended the keep-alive stream itself, and its successor logs in
+		if sent.leaderlessKeepAlive.Load() {
+			t.Log("etcd ended the keep-alive stream first, so its successor logs in as with the stock client")
+		} else {
 			require.Equal(t, logins, sent.count("Authenticate"))
 		}
 
@@ -102,7 +116,7 @@ func leaveUnwellMember(t *testing.T, when moment) {
 			require.NoError(t, mutex.Unlock(bounded(t)))
 			require.NoError(t, election.Campaign(bounded(t), "me"))
 			require.NoError(t, election.Resign(bounded(t)))
-			_, err = cli.Authenticate(bounded(t), cfg.Username, cfg.Password)
+			_, err := cli.Authenticate(bounded(t), cfg.Username, cfg.Password)
 			require.NoError(t, err)
 		}
 		for _, method := range []string{"Txn", "DeleteRange", "Authenticate"} {

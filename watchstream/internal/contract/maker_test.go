@@ -2,6 +2,7 @@ package contract
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/stats"
@@ -123,6 +125,8 @@ type request struct {
 // that are never sent, and logins that are answered from memory.
 type meter struct {
 	connections atomic.Int64
+	// leaderlessKeepAlive is set once etcd has ended a keep-alive stream for want of a leader.
+	leaderlessKeepAlive atomic.Bool
 
 	mu   sync.Mutex
 	sent []request
@@ -153,6 +157,10 @@ func (m *meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
 			r.method = "check"
 		}
 		m.sent = append(m.sent, *r)
+	case *stats.End:
+		if r.method == "LeaseKeepAlive" && errors.Is(rpctypes.Error(event.Error), rpctypes.ErrNoLeader) {
+			m.leaderlessKeepAlive.Store(true)
+		}
 	}
 }
 
