@@ -7,7 +7,7 @@ APIDIFF := $(BIN)/apidiff-$(APIDIFF_VERSION)
 RELEASE := 11a6d9f
 SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
 CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3
-CONTRACT := ./watchstream/internal/contract
+CONTRACT := ./watchstream/internal/tests/contract
 # The tests of the contract that take their server from eachTarget, and so can go through the proxy.
 ON_ANY_SERVER = $(shell awk '/^func /{name = $$2; sub(/[^A-Za-z0-9_].*/, "", name)} name ~ /^Test/ && /(keep|eachTarget).t,/{print name}' $(CONTRACT)/*_test.go | paste -sd '|')
 
@@ -45,15 +45,15 @@ compat: $(APIDIFF)
 	.ci/compat $(APIDIFF) $(RELEASE)
 
 bench:
-	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 90m ./watchstream/internal/bench
+	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 90m ./watchstream/internal/tests/bench
 
 stress:
 	go run ./cmd/stress
 
 soak:
-	FLEET=10000 go test -count 1 -v -run TestFleet ./watchstream/internal/sim
+	FLEET=10000 go test -count 1 -v -run TestFleet ./watchstream/internal/tests/sim
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestChaos$$' $(CONTRACT)
-	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/internal/informertest
+	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/internal/tests/informer
 
 fuzz:
 	go test -run '^$$' -fuzz FuzzResponses -fuzztime $(FUZZ) ./watchstream/internal/engine

@@ -1,6 +1,6 @@
 package informer_test
 
-// The tests that need etcd are in watchstream/internal/informertest.
+// The tests that need etcd are in watchstream/internal/tests/informer.
 
 import (
 	"testing"

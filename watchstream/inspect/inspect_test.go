@@ -17,7 +17,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// internal/apitest has the tests that need etcd.
+// internal/tests/api has the tests that need etcd.
 
 func serve(w *watchstream.Watcher, method, rawQuery string) *httptest.ResponseRecorder {
 	r, recorder := httptest.NewRequest(method, "/", nil), httptest.NewRecorder()

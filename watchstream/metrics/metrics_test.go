@@ -17,7 +17,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// idleCollector is that of a Watcher without a server. internal/apitest has the tests that need one.
+// idleCollector is that of a Watcher without a server. internal/tests/api has the tests that need one.
 func idleCollector() prometheus.Collector { return NewCollector(watchstream.NewFromWatchClient(nil)) }
 
 func TestEveryFieldOfStatsHasOneMetricOfItsKind(t *testing.T) {

@@ -1,6 +1,9 @@
 package wire
 
-import "go.etcd.io/etcd/api/v3/mvccpb"
+import (
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
 
 // toEnd, as the end of a range, means that it has none.
 const toEnd = "\x00"
@@ -40,5 +43,5 @@ func (s *Spec) Covers(inner *Spec) bool {
 
 // Filters reports whether the watch leaves out events of that type.
 func (s *Spec) Filters(ev *mvccpb.Event) bool {
-	return (s.FilterPut && ev.Type == mvccpb.PUT) || (s.FilterDelete && ev.Type == mvccpb.DELETE)
+	return (s.FilterPut && ev.Type == clientv3.EventTypePut) || (s.FilterDelete && ev.Type == clientv3.EventTypeDelete)
 }

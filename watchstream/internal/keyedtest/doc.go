@@ -1,3 +1,0 @@
-// Package keyedtest tests the packages keyed and merge against a real etcd. Beside
-// those packages, the tests would bring etcd's server into users' go.sum files.
-package keyedtest
