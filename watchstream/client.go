@@ -15,8 +15,8 @@ import (
 // the Watcher.
 //
 // Within 5 s of such a fault, new calls and lease keep-alives go to other members, and reads in flight
-// are repeated there. A write is never sent twice: on a silent member it fails with gRPC's
-// Unavailable, as it would on a broken connection. If no member is well, calls go to all of them.
+// are repeated there. A write, lock or campaign in flight is never ended or sent twice: as with the
+// stock client, it waits for its member or its context. If no member is well, calls go to all of them.
 //
 // The client has a gRPC balancer of its own, which takes the place of any service config
 // in cfg.DialOptions.

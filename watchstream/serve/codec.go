@@ -11,9 +11,6 @@ type frame struct{ bytes []byte }
 
 func (f *frame) Reset() { f.bytes = nil }
 
-// Len tells the balancer how long a write may take to arrive.
-func (f *frame) Len() int { return len(f.bytes) }
-
 // codec leaves frames alone, and encodes other messages as fast as the version of etcd's API allows.
 type codec struct{}
 

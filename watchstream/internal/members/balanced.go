@@ -126,8 +126,9 @@ func (b *balanced) follow(plan health.Plan) {
 	p.follow(plan)
 	for _, verdicts := range []map[health.ID]health.Symptom{plan.Route.Shunned, plan.Drop} {
 		for id, symptom := range verdicts {
-			if c := b.known[id]; c != nil {
-				c.calls.abandonFor(symptom)
+			// With no symptom the connection is only being drained, and all its calls may finish.
+			if c := b.known[id]; c != nil && symptom != health.None {
+				c.calls.abandon()
 			}
 		}
 	}

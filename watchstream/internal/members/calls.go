@@ -5,7 +5,6 @@ import (
 	"errors"
 	"slices"
 	"sync"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -24,15 +23,15 @@ var errAbandoned = status.Error(codes.Unavailable, "watchstream: the call was ab
 type nature uint8
 
 const (
-	// A write, or a call that we do not know, fails only if its member is silent.
-	write nature = iota
+	// An exempt call is left alone. A write that we gave up on could still be applied later, over
+	// newer data, and a lock could be held by a caller who was told that it failed. So every call is
+	// exempt unless it is known to be safe to end. The checks and the Watcher's streams are exempt
+	// too, because health moves those itself.
+	exempt nature = iota
 	// A read is made again elsewhere.
 	read
 	// A lasting stream is ended, and its owner opens another.
 	lasting
-	// An exempt call is left alone: a snapshot, which would have to begin again; a defragmentation,
-	// which is why its member is silent; and the checks and the Watcher's streams, which health moves itself.
-	exempt
 )
 
 func natureOf(method string) nature {
@@ -42,16 +41,21 @@ func natureOf(method string) nature {
 		return read
 	case "/etcdserverpb.Lease/LeaseKeepAlive", "/etcdserverpb.Watch/Watch":
 		return lasting
-	case "/etcdserverpb.Maintenance/Snapshot", "/etcdserverpb.Maintenance/Defragment":
-		return exempt
 	default:
-		return write
+		return exempt
 	}
 }
 
+// readOnly reports whether txn only reads, in both branches and in all nested transactions.
 func readOnly(txn *pb.TxnRequest) bool {
-	writes := func(op *pb.RequestOp) bool { return op.GetRequestRange() == nil }
-	return !slices.ContainsFunc(txn.GetSuccess(), writes) && !slices.ContainsFunc(txn.GetFailure(), writes)
+	return !slices.ContainsFunc(txn.GetSuccess(), mayWrite) && !slices.ContainsFunc(txn.GetFailure(), mayWrite)
+}
+
+func mayWrite(op *pb.RequestOp) bool {
+	if nested := op.GetRequestTxn(); nested != nil {
+		return !readOnly(nested)
+	}
+	return op.GetRequestRange() == nil
 }
 
 // wish says which member one of our own calls should go to. It travels on the call's context.
@@ -75,9 +79,6 @@ type call struct {
 	wish    wish
 	nature  nature
 	abandon context.CancelCauseFunc
-	// size is the bytes of the values that a write sends. began is when the attempt started.
-	size  int
-	began time.Time
 }
 
 // place records that c goes to conn, and returns the function to call when c ends.
@@ -92,7 +93,7 @@ func (c *call) place(conn *connection) func(balancer.DoneInfo) {
 	return func(balancer.DoneInfo) { conn.calls.remove(c) }
 }
 
-// callSet is the calls in flight on a connection.
+// callSet is the calls in flight on a connection, other than the exempt ones.
 type callSet struct {
 	mu    sync.Mutex
 	calls collection.Table[*call, *call]
@@ -116,38 +117,14 @@ func (s *callSet) all() []*call {
 	return s.calls.Values()
 }
 
-// slowestLink is the rate, in bytes a second, at which large writes are given time to arrive.
-const slowestLink = 16 << 10
-
-// abandonFor ends the calls that should not wait for a member with this symptom. Writes are ended
-// only if the member is silent, since one that answers will finish or fail them itself. With no
-// symptom the connection is only being drained, and all its calls may finish.
-func (s *callSet) abandonFor(symptom health.Symptom) {
-	calls, sending := s.all(), 0
-	for _, c := range calls {
-		sending += c.size
-	}
-	for _, c := range calls {
-		// Checks queue behind the data being written, so on a slow link a large write can make a
-		// member look silent. Give the writes time to arrive.
-		lost := symptom == health.Silent && time.Since(c.began) > time.Duration(sending/slowestLink)*time.Second
-		if lost || (c.nature != write && symptom != health.None) {
-			c.abandon(errAbandoned)
-		}
+func (s *callSet) abandon() {
+	for _, c := range s.all() {
+		c.abandon(errAbandoned)
 	}
 }
 
-// putSize returns the bytes of the values that a request writes.
-func putSize(put *pb.PutRequest, txn *pb.TxnRequest) int {
-	size := len(put.GetValue())
-	for _, op := range slices.Concat(txn.GetSuccess(), txn.GetFailure()) {
-		size += putSize(op.GetRequestPut(), op.GetRequestTxn())
-	}
-	return size
-}
-
-func (b *balanced) begin(ctx context.Context, n nature, size int) (context.Context, *call) {
-	c := &call{network: b, nature: n, size: size, began: time.Now()}
+func (b *balanced) begin(ctx context.Context, n nature) (context.Context, *call) {
+	c := &call{network: b, nature: n}
 	c.wish, _ = ctx.Value(wishKey{}).(wish)
 	if c.wish.exact || (c.wish.placed != nil && n == lasting) {
 		c.nature = exempt
@@ -166,21 +143,15 @@ func explain(ctx context.Context, err error) error {
 
 func (b *balanced) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	n := natureOf(method)
-	put, _ := req.(*pb.PutRequest)
-	txn, _ := req.(*pb.TxnRequest)
-	if txn != nil && readOnly(txn) {
+	if txn, ok := req.(*pb.TxnRequest); ok && readOnly(txn) {
 		n = read
-	}
-	size := putSize(put, txn)
-	if raw, ok := req.(interface{ Len() int }); ok && n == write { // a proxy passes requests on as bytes
-		size = raw.Len()
 	}
 	attempt := func() error {
 		if cc != b.conn.Load() {
 			return invoke(ctx, method, req, reply, cc, opts...)
 		}
 		for {
-			ctx, c := b.begin(ctx, n, size)
+			ctx, c := b.begin(ctx, n)
 			err := explain(ctx, invoke(ctx, method, req, reply, cc, opts...))
 			c.abandon(nil)
 			if n != read || !errors.Is(err, errAbandoned) {
@@ -200,7 +171,7 @@ func (b *balanced) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.C
 	if cc != b.conn.Load() {
 		return open(ctx, desc, cc, method, opts...)
 	}
-	ctx, c := b.begin(ctx, natureOf(method), 0)
+	ctx, c := b.begin(ctx, natureOf(method))
 	stream, err := open(ctx, desc, cc, method, append(slices.Clip(opts), grpc.OnFinish(func(err error) {
 		if errors.Is(explain(ctx, err), errAbandoned) {
 			b.logins.spareNext()

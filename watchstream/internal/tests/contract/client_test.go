@@ -135,7 +135,7 @@ func leaveUnwellMember(t *testing.T, when moment) {
 	})
 }
 
-func TestAWriteOnADeadLinkFailsAndIsNotSentAgain(t *testing.T) {
+func TestAWriteOnASilentLinkIsLeftToFinishAndIsNotSentAgain(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
 	var sent meter
@@ -147,27 +147,16 @@ func TestAWriteOnADeadLinkFailsAndIsNotSentAgain(t *testing.T) {
 	ls[0].Blackhole()
 	ctx := bounded(t)
 	const n = 4
-	for method, errs := range map[string]<-chan error{
-		"Put": inBackground(n, func() error {
-			_, err := cli.Put(ctx, "/k", "")
-			return err
-		}),
-		"Txn": inBackground(n, func() error {
-			_, err := cli.Txn(ctx).Then(clientv3.OpGet("/k")).Else(clientv3.OpPut("/k", "")).Commit()
-			return err
-		}),
-	} {
-		failed := 0
-		for range n {
-			if err, _ := await(t, errs); err != nil {
-				require.Equal(t, codes.Unavailable, status.Code(err), err)
-				failed++
-			}
-		}
-		require.Equal(t, n, sent.count(method), method)
-		require.Equal(t, sent.countTo(method, ls[0].Endpoint()), failed, method)
-	}
-	require.Equal(t, n, sent.countTo("Put", ls[0].Endpoint())+sent.countTo("Txn", ls[0].Endpoint()), "calls take turns")
+	puts := inBackground(n, func() error {
+		_, err := cli.Put(ctx, "/k", "")
+		return err
+	})
+	eventually(t, "the writes to be sent", func() bool { return sent.count("Put") == n })
+	require.Positive(t, sent.countTo("Put", ls[0].Endpoint()))
+	requireAllSucceed(t, reading(t, cli, 2)) // one of which has to wait until the member is given up
+	ls[0].Heal()
+	requireAllSucceed(t, puts)
+	require.Equal(t, n, sent.count("Put"))
 }
 
 // awaitReadsAt reads until exactly the given endpoints serve the reads.
