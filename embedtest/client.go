@@ -65,14 +65,21 @@ func (c *Cluster) NewClient(opts ...ClientOption) (*clientv3.Client, error) {
 	return cli, failed("make a client", err)
 }
 
+// ClientConfig returns the configuration that [Cluster.NewClient] starts from, for
+// code that makes its own client. In virtual time its DialOptions must be kept.
+func (c *Cluster) ClientConfig() clientv3.Config {
+	cfg := c.anonymousConfig()
+	if c.opts.auth {
+		cfg.Username, cfg.Password = RootUser, RootPassword
+	}
+	return cfg
+}
+
 func (c *Cluster) newClient(opts ...ClientOption) (*clientv3.Client, error) {
 	if c.ctx.Err() != nil {
 		return nil, errClosed
 	}
-	cfg := c.clientConfig()
-	if c.opts.auth {
-		cfg.Username, cfg.Password = RootUser, RootPassword
-	}
+	cfg := c.ClientConfig()
 	for _, opt := range opts {
 		if opt == nil {
 			return nil, errors.New("nil ClientOption")
@@ -91,10 +98,13 @@ func (c *Cluster) newClient(opts ...ClientOption) (*clientv3.Client, error) {
 	return cli, nil
 }
 
-func (c *Cluster) clientConfig() clientv3.Config {
+func (c *Cluster) anonymousConfig() clientv3.Config {
 	cfg := clientv3.Config{Endpoints: c.Endpoints(), DialTimeout: dialTimeout, Logger: c.opts.logger.Named("client")}
 	if c.certs != nil {
 		cfg.TLS = c.certs.client.Clone()
+	}
+	if c.virtual {
+		cfg.DialOptions = []grpc.DialOption{grpc.WithContextDialer(Dial)}
 	}
 	return cfg
 }

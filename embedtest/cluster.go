@@ -11,14 +11,21 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/embedtest/internal/bubble"
 )
 
 // startTimeout is far beyond any healthy start; it turns a hang into an error.
 const startTimeout = time.Minute
 
+// lingerTime is how long a cluster in virtual time lets the clock run on after closing. Some of etcd's
+// goroutines end only after a timeout, and a bubble takes any that is left for a deadlock.
+const lingerTime = time.Minute
+
 // A Cluster is a running etcd cluster and all that it has handed out.
 type Cluster struct {
 	opts      options
+	virtual   bool // it runs in a synctest bubble
 	dir       string
 	certs     *certs // nil without TLS
 	client    *clientv3.Client
@@ -28,8 +35,8 @@ type Cluster struct {
 	cancel context.CancelFunc
 	close  func() error
 
-	lifecycle sync.Mutex // held while members start or stop
-	bootstrap bootstrap  // guarded by lifecycle
+	lifecycle slowMutex // held while members start or stop
+	bootstrap bootstrap // guarded by lifecycle
 
 	mu      sync.Mutex
 	members []*Member // voters, then learners; the last may still be starting
@@ -37,6 +44,10 @@ type Cluster struct {
 
 // Start starts a cluster that closes when the test ends. It fails the test if
 // the cluster cannot start or close.
+//
+// Inside synctest.Test, the cluster runs in that bubble's virtual time, on a
+// network in memory. Clients must then come from the cluster, or be made with
+// [Cluster.ClientConfig].
 func Start(tb testing.TB, opts ...Option) *Cluster {
 	tb.Helper()
 	c, err := New(opts...)
@@ -62,7 +73,7 @@ func New(opts ...Option) (*Cluster, error) {
 	if err != nil {
 		return nil, failed("make a data folder", err)
 	}
-	c := &Cluster{opts: o, dir: dir}
+	c := &Cluster{opts: o, virtual: bubble.Inside(), dir: dir, lifecycle: newSlowMutex()}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.close = sync.OnceValue(c.shutDown)
 	if err := c.start(); err != nil {
@@ -74,6 +85,11 @@ func New(opts ...Option) (*Cluster, error) {
 func (c *Cluster) start() (err error) {
 	if _, err := watcherGauge(); err != nil {
 		return err
+	}
+	if c.virtual {
+		if err := bubble.Supported(); err != nil {
+			return err
+		}
 	}
 	if c.opts.tls {
 		if c.certs, err = writeCerts(c.dir); err != nil {
@@ -114,6 +130,9 @@ func (c *Cluster) shutDown() error {
 	errs = append(errs, c.stopAll(), os.RemoveAll(c.dir))
 	for _, m := range c.all() {
 		m.releasePorts()
+	}
+	if c.virtual {
+		time.Sleep(lingerTime)
 	}
 	return failed("close", errors.Join(errs...))
 }

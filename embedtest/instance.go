@@ -19,6 +19,8 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3rpc"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/keepalive"
+
+	"github.com/watchstream/etcdwatch/embedtest/internal/bubble"
 )
 
 var errStopped = errors.New("the member has stopped")
@@ -33,6 +35,9 @@ type instance struct {
 	grpc    *grpc.Server
 	peers   *http.Server
 	clients resources // in-process clients, which cannot outlive their server
+
+	// unroute closes its connections to peers, if those are in memory.
+	unroute func()
 
 	ctx     context.Context // ends when the instance starts to stop
 	cancel  context.CancelFunc
@@ -57,10 +62,15 @@ func startInstance(m *Member, cfg *embed.Config, open <-chan struct{}) (*instanc
 	if err != nil {
 		return nil, err
 	}
-	in := &instance{etcd: etcd, grpc: newGRPCServer(etcd.Server, cfg, serverTLS), ready: make(chan struct{})}
+	in := &instance{etcd: etcd, grpc: newGRPCServer(m, etcd.Server, cfg, serverTLS), ready: make(chan struct{})}
 	in.ctx, in.cancel = context.WithCancel(context.Background())
 	in.peers = newPeerServer(in.ctx, m, etcdhttp.NewPeerHandler(etcd.GetLogger(), etcd.Server))
 
+	if m.cluster.virtual {
+		if in.unroute, err = bubble.RoutePeers(etcd.Server); err != nil {
+			return nil, errors.Join(err, in.stop())
+		}
+	}
 	peerListener, err := listen(m.peerPort.addr)
 	if err != nil {
 		return nil, errors.Join(err, in.stop())
@@ -77,7 +87,7 @@ func startInstance(m *Member, cfg *embed.Config, open <-chan struct{}) (*instanc
 	return in, nil
 }
 
-func newGRPCServer(s *etcdserver.EtcdServer, cfg *embed.Config, serverTLS *tls.Config) *grpc.Server {
+func newGRPCServer(m *Member, s *etcdserver.EtcdServer, cfg *embed.Config, serverTLS *tls.Config) *grpc.Server {
 	opts := []grpc.ServerOption{grpc.WaitForHandlers(true)}
 	if cfg.GRPCKeepAliveMinTime > 0 {
 		opts = append(opts, grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: cfg.GRPCKeepAliveMinTime}))
@@ -88,7 +98,7 @@ func newGRPCServer(s *etcdserver.EtcdServer, cfg *embed.Config, serverTLS *tls.C
 			Timeout: cfg.GRPCKeepAliveTimeout,
 		}))
 	}
-	server := v3rpc.Server(s, serverTLS, nil, slices.Concat(opts, cfg.GRPCAdditionalServerOptions)...)
+	server := v3rpc.Server(s, serverTLS, m.awaitStore, slices.Concat(opts, cfg.GRPCAdditionalServerOptions)...)
 	local := v3client.New(s)
 	v3electionpb.RegisterElectionServer(server, v3election.NewElectionServer(local))
 	v3lockpb.RegisterLockServer(server, v3lock.NewLockServer(local))
@@ -138,5 +148,8 @@ func (in *instance) stop() error {
 	// Close alone would spend seconds offering leadership to unreachable peers.
 	in.etcd.Server.HardStop()
 	in.etcd.Close()
+	if in.unroute != nil {
+		in.unroute()
+	}
 	return err
 }

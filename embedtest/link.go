@@ -6,11 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/watchstream/etcdwatch/embedtest/internal/memnet"
 )
 
 // A Link is a TCP relay that stands for the network between clients and one
@@ -19,7 +20,7 @@ import (
 type Link struct {
 	scheme   string // with its "://", or empty
 	target   string
-	listener *net.TCPListener
+	listener net.Listener
 	faults   setting[linkFaults]
 	running  sync.WaitGroup
 
@@ -37,7 +38,7 @@ type linkFaults struct {
 
 // A relay is one connection through a link.
 type relay struct {
-	client *net.TCPConn
+	client halfCloser
 	number int
 	cancel context.CancelFunc
 }
@@ -49,7 +50,7 @@ func NewLink(target string) (*Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("embedtest: link to %q: %w", target, err)
 	}
-	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.MustParseAddrPort(anyLoopbackPort)))
+	listener, err := Listen()
 	if err != nil {
 		return nil, fmt.Errorf("embedtest: link to %q: %w", target, err)
 	}
@@ -64,6 +65,9 @@ func parseLoopback(target string) (scheme, addr string, err error) {
 		if rest, ok := strings.CutPrefix(target, s); ok {
 			scheme, addr = s, strings.TrimSuffix(rest, "/")
 		}
+	}
+	if memnet.Owns(addr) {
+		return scheme, addr, nil
 	}
 	host, port, err := net.SplitHostPort(addr)
 	if err != nil {
@@ -149,10 +153,10 @@ func (r *relay) drop() {
 
 func (l *Link) accept() {
 	for {
-		client, err := l.listener.AcceptTCP()
+		client, err := l.listener.Accept()
 		switch {
 		case err == nil:
-			l.admit(client)
+			l.admit(client.(halfCloser))
 		case errors.Is(err, net.ErrClosed):
 			return
 		default: // out of file descriptors, which may pass
@@ -161,7 +165,7 @@ func (l *Link) accept() {
 	}
 }
 
-func (l *Link) admit(client *net.TCPConn) {
+func (l *Link) admit(client halfCloser) {
 	ctx, cancel := context.WithCancel(context.Background())
 	r := &relay{client: client, cancel: cancel}
 	l.faults.update(func(f *linkFaults) {
@@ -196,11 +200,11 @@ func (l *Link) serve(ctx context.Context, r *relay) {
 	if _, err := up.await(ctx, time.Time{}, time.Time{}); err != nil {
 		return
 	}
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", l.target)
+	conn, err := Dial(ctx, l.target)
 	if err != nil {
 		return
 	}
-	server := conn.(*net.TCPConn)
+	server := conn.(halfCloser)
 	hangUp := func() { _ = server.Close() }
 	defer hangUp()
 	defer context.AfterFunc(ctx, hangUp)()
@@ -230,7 +234,7 @@ func fill(ctx context.Context, l *line, src net.Conn) {
 
 // drain passes the line on to dst. At its end only that direction closes, so
 // that an answer on its way back still arrives.
-func (r *relay) drain(ctx context.Context, l *line, dst *net.TCPConn) {
+func (r *relay) drain(ctx context.Context, l *line, dst halfCloser) {
 	if l.deliver(ctx, dst) != nil || dst.CloseWrite() != nil {
 		r.drop()
 	}

@@ -26,7 +26,7 @@ type Member struct {
 	learner    bool
 	clientPort *port
 	peerPort   *port
-	faults     setting[peerFaults]
+	faults     setting[memberFaults]
 
 	// latest is the current or last run. It is set under cluster.lifecycle.
 	latest atomic.Pointer[instance]
@@ -75,28 +75,6 @@ func (m *Member) Restart(ctx context.Context) error {
 	return failed("restart "+m.name, err)
 }
 
-// Partition cuts the member off from all its peers, in both directions. Its
-// clients stay connected. If it led, [Cluster.Leader] waits for its successor.
-func (m *Member) Partition() {
-	m.faults.update(func(f *peerFaults) { f.partitioned = true })
-}
-
-// Heal ends a partition. The member then catches up by itself.
-func (m *Member) Heal() {
-	m.faults.update(func(f *peerFaults) { f.partitioned = false })
-}
-
-// Lag delays the log entries that the member receives by d, so that it stays
-// behind the cluster. Heartbeats are not delayed, so it keeps its leader for any
-// d. A leader cannot lag, and first hands over to another member if it can.
-// Zero or less ends the lag and releases what it held back.
-func (m *Member) Lag(d time.Duration) {
-	if d > 0 {
-		m.handOver()
-	}
-	m.faults.update(func(f *peerFaults) { f.lag = d })
-}
-
 // NewLink starts a link to the member, which closes with the cluster.
 func (m *Member) NewLink() (*Link, error) {
 	l, err := NewLink(m.Endpoint())
@@ -108,16 +86,6 @@ func (m *Member) NewLink() (*Link, error) {
 		return nil, failed("link to "+m.name, err)
 	}
 	return l, nil
-}
-
-func (m *Member) isPartitioned() bool {
-	f, _ := m.faults.get()
-	return f.partitioned
-}
-
-func (m *Member) lagShape() (shape, <-chan struct{}) {
-	f, changed := m.faults.get()
-	return shape{delay: f.lag}, changed
 }
 
 // running returns nil if the member is stopped.
@@ -139,7 +107,7 @@ func (m *Member) handOver() {
 		return
 	}
 	for _, heir := range m.cluster.voters() {
-		if s, _ := heir.lagShape(); heir == m || !heir.connected() || s.delay > 0 {
+		if s, _ := heir.lagShape(); heir == m || !heir.connected() || s != (shape{}) {
 			continue
 		}
 		ctx, cancel := context.WithTimeout(m.cluster.ctx, handoverTimeout)
@@ -187,17 +155,19 @@ func (m *Member) config(b bootstrap) *embed.Config {
 	cfg.ListenPeerUrls, cfg.AdvertisePeerUrls = nil, []url.URL{*m.peerURL()}
 
 	cfg.InitialCluster, cfg.InitialClusterToken = initialCluster(c.voters()), b.token
-	if m.learner {
-		cfg.InitialCluster, cfg.ClusterState = initialCluster(c.membersThrough(m)), embed.ClusterStateFlagExisting
-	}
 	// The check would refuse a learner for the first five seconds.
 	cfg.StrictReconfigCheck, cfg.MaxLearners = false, maxMembers
 
 	// Several voters keep etcd's election timeout, which a loaded machine does
 	// not trip. A lone voter cannot lose an election, so it need not wait for one.
-	cfg.TickMs, cfg.ElectionMs = 50, 1000
-	if c.opts.members == 1 {
+	// In virtual time, waiting is free and ticks are not.
+	switch {
+	case c.virtual:
+		cfg.TickMs, cfg.ElectionMs = 100, 1000
+	case c.opts.members == 1:
 		cfg.TickMs, cfg.ElectionMs = 10, 50
+	default:
+		cfg.TickMs, cfg.ElectionMs = 50, 1000
 	}
 
 	c.configureTokens(cfg)

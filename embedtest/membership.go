@@ -3,16 +3,19 @@ package embedtest
 import (
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
-	"slices"
+	"path/filepath"
 	"strings"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/types"
 	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
+	"go.etcd.io/etcd/server/v3/storage/datadir"
+	"go.etcd.io/etcd/server/v3/storage/wal"
 )
 
 // A bootstrap is one founding of the cluster.
@@ -106,17 +109,41 @@ func (c *Cluster) found(ctx context.Context, from *Snapshot) error {
 func (c *Cluster) join(ctx context.Context, m *Member) error {
 	now := time.Now()
 	learner := membership.NewMemberAsLearner("", types.URLs{*m.peerURL()}, "", &now)
+	var clusterID types.ID
 	err := c.commit(ctx, func(ctx context.Context, s *etcdserver.EtcdServer) error {
 		if s.ClusterVersion() == nil {
 			return errNoVersion
 		}
+		clusterID = s.Cluster().ID()
 		_, err := s.AddMember(ctx, *learner)
 		return ignore(err, membership.ErrIDExists)
 	})
 	if err != nil {
 		return err
 	}
+	if err := m.writeEmptyLog(learner.ID, clusterID); err != nil {
+		return err
+	}
 	return m.start(c.bootstrap)
+}
+
+// writeEmptyLog tells a new member its ids, and leaves the rest to the leader. Without a log it would
+// ask its peers for them as it starts, which is before it can reach them in virtual time.
+func (m *Member) writeEmptyLog(id, clusterID types.ID) error {
+	// This is an etcdserverpb.Metadata, whose Go type differs between etcd's versions.
+	const idField, clusterIDField = 1 << 3, 2 << 3
+	metadata := binary.AppendUvarint([]byte{idField}, uint64(id))
+	metadata = binary.AppendUvarint(append(metadata, clusterIDField), uint64(clusterID))
+
+	dir := datadir.ToWALDir(m.dataDir())
+	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
+		return err
+	}
+	log, err := wal.Create(m.cluster.opts.logger, dir, metadata)
+	if err != nil {
+		return err
+	}
+	return log.Close()
 }
 
 func (c *Cluster) stopAll() error {
@@ -166,12 +193,6 @@ func (c *Cluster) memberAt(peerURL string) *Member {
 		}
 	}
 	return nil
-}
-
-// membersThrough returns the members that the cluster has when last joins it.
-func (c *Cluster) membersThrough(last *Member) []*Member {
-	members := c.all()
-	return members[:slices.Index(members, last)+1]
 }
 
 func initialCluster(members []*Member) string {

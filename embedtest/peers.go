@@ -21,11 +21,6 @@ const (
 	streamKeepalive = "\x00" // a whole message on the entry stream
 )
 
-type peerFaults struct {
-	partitioned bool
-	lag         time.Duration
-}
-
 type connKey struct{}
 
 // A peerGate stands before a member's peer handler and applies the faults of
@@ -50,14 +45,19 @@ func (g peerGate) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if caller == nil { // probes and version checks do not say who asks
 		caller = g.member
 	}
-	cut := func() bool { return g.member.isPartitioned() || caller.isPartitioned() }
+	isStream := strings.HasPrefix(r.URL.Path, rafthttp.RaftStreamPrefix)
+	from, to := caller, g.member
+	if isStream {
+		from, to = to, from
+	}
+	cut := func() bool { return !from.reaches(to) }
 	if r.URL.Path == rafthttp.RaftSnapshotPrefix {
 		_, _ = newLine(g.member.lagShape).await(r.Context(), time.Now(), time.Time{})
 	}
 	if cut() || r.Context().Err() != nil {
 		panic(http.ErrAbortHandler)
 	}
-	if !strings.HasPrefix(r.URL.Path, rafthttp.RaftStreamPrefix) {
+	if !isStream {
 		g.next.ServeHTTP(w, r)
 		return
 	}

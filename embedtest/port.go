@@ -4,15 +4,16 @@ import (
 	"errors"
 	"net"
 	"sync"
-)
 
-const anyLoopbackPort = "127.0.0.1:0"
+	"github.com/watchstream/etcdwatch/embedtest/internal/memnet"
+)
 
 // A port is a loopback address that stays ours while nothing listens on it.
 //
 // It is held by an idle connection that was once accepted there. The kernel
 // gives such a port to nobody who asks for a free one, yet lets us listen on it
-// again, and refuses connections in between as it does for a dead server.
+// again, and refuses connections in between as it does for a dead server. An
+// address in memory needs no holding.
 type port struct {
 	addr     string
 	accepted net.Conn
@@ -20,7 +21,11 @@ type port struct {
 }
 
 func reservePort() (*port, error) {
-	l, err := net.Listen("tcp", anyLoopbackPort)
+	addr := freeAddr()
+	if memnet.Owns(addr) {
+		return &port{addr: addr}, nil
+	}
+	l, err := net.Listen("tcp", addr)
 	if err != nil {
 		return nil, err
 	}
@@ -36,8 +41,10 @@ func reservePort() (*port, error) {
 }
 
 func (p *port) release() {
-	_ = p.dialed.Close()
-	_ = p.accepted.Close()
+	if p.dialed != nil {
+		_ = p.dialed.Close()
+		_ = p.accepted.Close()
+	}
 }
 
 // A listener takes its connections with it when it closes. gRPC and net/http
@@ -50,7 +57,7 @@ type listener struct {
 }
 
 func listen(addr string) (*listener, error) {
-	l, err := net.Listen("tcp", addr)
+	l, err := listenAt(addr)
 	if err != nil {
 		return nil, err
 	}

@@ -63,7 +63,7 @@ func (w rootForLeader) Watch(ctx context.Context, key string, opts ...clientv3.O
 func (w rootForLeader) Close() error { return errors.Join(w.Watcher.Close(), w.root.Close()) }
 
 func (c *Cluster) newUpstream() (*clientv3.Client, error) {
-	cfg := c.clientConfig()
+	cfg := c.anonymousConfig()
 	cfg.Logger = c.opts.logger.Named("proxy")
 	reconnectQuickly(&cfg)
 	rootCfg := cfg
@@ -96,7 +96,7 @@ func (c *Cluster) startProxy() (*Proxy, error) {
 		}
 		opts = append(opts, grpc.Creds(credentials.NewTLS(serverTLS)))
 	}
-	l, err := listen(anyLoopbackPort)
+	l, err := listen(freeAddr())
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 
+	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/serve"
 )
@@ -36,11 +38,13 @@ type Proxy struct {
 // Start runs a proxy in front of the given endpoints.
 func Start(tb testing.TB, endpoints []string, config serve.ProxyConfig, opts ...watchstream.Option) *Proxy {
 	tb.Helper()
-	socket, err := net.Listen("tcp", "127.0.0.1:0")
+	socket, err := embedtest.Listen()
 	require.NoError(tb, err)
 	p := &Proxy{
 		Endpoint: socket.Addr().String(), addr: socket.Addr(), tb: tb, config: config, opts: opts, accepted: make(chan net.Conn),
-		upstream: clientv3.Config{Endpoints: endpoints, Logger: zap.NewNop()},
+		upstream: clientv3.Config{
+			Endpoints: endpoints, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(embedtest.Dial)},
+		},
 	}
 	ended, end := context.WithCancel(context.Background())
 	var accepting sync.WaitGroup
