@@ -1,0 +1,62 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"hash/maphash"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// ErrClusterChanged is wrapped by every error that says that a [History] is lost.
+var ErrClusterChanged = errors.New("watchstream: the cluster was rolled back or replaced")
+
+// History identifies the timeline that revisions belong to. The zero value has seen nothing.
+type History struct {
+	ClusterID uint64
+	// Revision is the highest that the cluster has shown.
+	Revision int64
+	// LastEvent is the latest event that it has sent. Its Revision is 0 if there has been none.
+	LastEvent Fingerprint
+}
+
+// Observe records a response's header. It returns an error if that is from another cluster. A low
+// revision is no error, since the member may lag.
+func (h *History) Observe(header Header) error {
+	switch {
+	case header.ClusterID == 0: // a proxy made this header up, so its revision means nothing
+	case h.ClusterID != 0 && h.ClusterID != header.ClusterID:
+		return fmt.Errorf("%w: its id was %x and is now %x", ErrClusterChanged, h.ClusterID, header.ClusterID)
+	default:
+		h.ClusterID, h.Revision = header.ClusterID, max(h.Revision, header.Revision)
+	}
+	return nil
+}
+
+// Fingerprint is enough of an event to tell whether the store still agrees with it.
+type Fingerprint struct {
+	Key      string
+	Revision int64
+	deleted  bool
+	version  int64
+	value    uint64
+}
+
+var valueSeed = maphash.MakeSeed()
+
+// FingerprintOf returns the fingerprint of ev, which must be the last event of its key in its revision.
+func FingerprintOf(ev *mvccpb.Event) Fingerprint {
+	return Fingerprint{
+		Key: string(ev.Kv.Key), Revision: ev.Kv.ModRevision,
+		deleted: ev.Type == clientv3.EventTypeDelete, version: ev.Kv.Version, value: maphash.Bytes(valueSeed, ev.Kv.Value),
+	}
+}
+
+// Matches reports whether kvs, the result of reading Key at Revision, is what the event left there.
+func (f Fingerprint) Matches(kvs []*mvccpb.KeyValue) bool {
+	if f.deleted || len(kvs) == 0 {
+		return f.deleted && len(kvs) == 0
+	}
+	return f == FingerprintOf(&mvccpb.Event{Type: clientv3.EventTypePut, Kv: kvs[0]})
+}
