@@ -35,7 +35,7 @@ type flags struct {
 	listenAddr, advertiseURL            string
 	metricsAddr                         string
 	caCert, cert, key                   string
-	allowCommonName                     bool
+	shareCert, allowCommonName          bool
 	certFile, keyFile, trustedCAFile    string
 	maxSendBytes, maxRecvBytes          int
 	maxWatches, maxQueued, maxStreams   int
@@ -57,7 +57,8 @@ func (f *flags) flagSet() *pflag.FlagSet {
 	set.StringVar(&f.caCert, "cacert", "", "verify etcd's certificates with this CA bundle")
 	set.StringVar(&f.cert, "cert", "", "the certificate to show to etcd")
 	set.StringVar(&f.key, "key", "", "the key of --cert")
-	set.BoolVar(&f.allowCommonName, "allow-cert-common-name", false, "accept a --cert with a common name, and so give every client that user's permissions")
+	set.BoolVar(&f.shareCert, "share-cert-with-anyone", false, "accept --cert without --trusted-ca-file, and so let anyone who can connect reach etcd with that certificate")
+	set.BoolVar(&f.allowCommonName, "allow-cert-common-name", false, "accept a --cert with a common name, and so give every client that user's permissions (implies --share-cert-with-anyone)")
 	set.StringVar(&f.certFile, "cert-file", "", "the certificate to show to clients")
 	set.StringVar(&f.keyFile, "key-file", "", "the key of --cert-file")
 	set.StringVar(&f.trustedCAFile, "trusted-ca-file", "", "require client certificates, and verify them with this CA bundle")

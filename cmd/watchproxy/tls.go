@@ -23,8 +23,14 @@ func (f *flags) upstreamTLS() (*tls.Config, error) {
 	}
 	cfg.Certificates = nil
 	cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return f.upstreamCertificate() }
-	_, err = f.upstreamCertificate()
-	return cfg, err
+	if _, err := f.upstreamCertificate(); err != nil {
+		return nil, err
+	}
+	if f.trustedCAFile == "" && !f.shareCert && !f.allowCommonName {
+		return nil, errors.New("--cert would let anyone who can connect to the proxy reach etcd with that certificate: " +
+			"require clients' certificates with --trusted-ca-file, or pass --share-cert-with-anyone")
+	}
+	return cfg, nil
 }
 
 // upstreamCertificate refuses a common name, since etcd takes that for the user of every call without a token.

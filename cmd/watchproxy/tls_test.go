@@ -61,7 +61,7 @@ func TestACertificateThatNamesAUserIsRefusedUnlessAllowed(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "client.pem")
 	args := []string{"--listen-addr", anyPort, "--endpoints", mute(t), "--cert", file, "--key", file, "--dial-timeout=0"}
 	selfSigned(t, file, "")
-	f, err := parseFlags(args)
+	f, err := parseFlags(append(args, "--share-cert-with-anyone"))
 	require.NoError(t, err)
 	earlier, err := f.upstreamTLS()
 	require.NoError(t, err)
@@ -69,6 +69,22 @@ func TestACertificateThatNamesAUserIsRefusedUnlessAllowed(t *testing.T) {
 	selfSigned(t, file, "root")
 	_, err = earlier.GetClientCertificate(nil)
 	require.ErrorContains(t, err, `common name "root"`, "a renewal is checked too")
-	require.Contains(t, refusal(t, terminal.BadArguments, args...), `common name "root"`)
+	require.Contains(t, refusal(t, terminal.BadArguments, append(args, "--share-cert-with-anyone")...), `common name "root"`)
 	start(t, append(args, "--allow-cert-common-name")...)
+}
+
+func TestTheProxyLendsItsCertificateOnlyToCheckedClientsUnlessAllowed(t *testing.T) {
+	t.Parallel()
+	file := selfSigned(t, filepath.Join(t.TempDir(), "client.pem"), "")
+	with := func(more ...string) []string {
+		return append([]string{"--listen-addr", anyPort, "--endpoints", mute(t), "--cert", file, "--key", file}, more...)
+	}
+	for _, args := range [][]string{with(), with("--cert-file", file, "--key-file", file)} {
+		said := refusal(t, terminal.BadArguments, args...)
+		require.Contains(t, said, "--trusted-ca-file")
+		require.Contains(t, said, "--share-cert-with-anyone")
+	}
+	start(t, with("--dial-timeout=0", "--cert-file", file, "--key-file", file, "--trusted-ca-file", file)...)
+	start(t, with("--dial-timeout=0", "--share-cert-with-anyone")...)
+	start(t, with("--dial-timeout=0", "--allow-cert-common-name")...)
 }
