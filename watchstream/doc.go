@@ -25,7 +25,6 @@
 //
 // # Ownership
 //
-// Every watch gets its own WatchResponse, Header, Events slice, Event and KeyValue,
-// which it may edit and keep. The bytes of keys and values may be shared with identical
-// watches, and must not be written to: see [WithoutSharing].
+// Every watch gets its own WatchResponse, Header, Events slice, Event and KeyValue, and its own
+// bytes of keys and values. It may edit and keep them all.
 package watchstream

@@ -129,7 +129,8 @@ func checkInterval(option string, d time.Duration) error {
 
 // WithSharedPrefix has the Watcher keep one watch on the server for each prefix, for as long as
 // any watch lies under it, and serve those watches from it. That is far cheaper for thousands of
-// keys, but the client then receives every write under the prefix, wanted or not.
+// keys, but the client then receives every write under the prefix, wanted or not. The watches also
+// lag together: if the prefix falls behind a compaction, even those of quiet keys end.
 //
 // If the user may not read all of a prefix, that is logged, and each watch gets its own. The
 // option may be given more than once. Prefixes may repeat or nest, but not be empty. They are
@@ -145,9 +146,8 @@ func WithSharedPrefix(prefixes ...string) Option {
 	}
 }
 
-// WithoutSharing gives every watch its own watch on the server, and its own copy of keys and values,
-// which it may write to. By default, identical watches share both, and a watch whose range lies inside
-// another's is served from the wider one. It overrides [WithSharedPrefix].
+// WithoutSharing gives every watch its own watch on the server. By default, identical watches share
+// one. It overrides [WithSharedPrefix].
 func WithoutSharing() Option {
 	return func(s *settings) error {
 		s.share = false

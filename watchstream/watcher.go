@@ -62,7 +62,7 @@ func streamOptions(cli *clientv3.Client) []grpc.CallOption {
 func watcherFor(cli *clientv3.Client, s settings, reach *members.Client) *Watcher {
 	s.logger = cmp.Or(s.logger, cli.GetLogger())
 	stream := clientcompat.StreamOf(cli)
-	w := newWatcher(s, reach, false)
+	w := newWatcher(s, reach)
 	w.maxSend, w.pool.Engines.MaxEventSize = stream.MaxSend, stream.MaxReceive
 	w.pool.Engines.HasPassword = cli.Username != "" && cli.Password != ""
 	return w
@@ -81,14 +81,14 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 	}
 	w := newWatcher(s, members.ForWatchClient(wc, []grpc.CallOption{
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32), // as etcd's client has them
-	}, s.timing), !s.share) // copy the bytes, as a server in this process gives all watches the same ones
+	}, s.timing))
 	w.broken = err
 	return w
 }
 
-func newWatcher(s settings, reach *members.Client, cloneBytes bool) *Watcher {
+func newWatcher(s settings, reach *members.Client) *Watcher {
 	reporter := report.New(s.logger, s.onStateChange)
-	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget, CloneBytes: cloneBytes})
+	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget})
 	engines := engine.Config{
 		Share: s.share, Checkpoints: s.checkpoints, Slice: delivery.Slice, Rest: hub.Rest, PrefixDenied: reporter.PrefixDenied,
 	}

@@ -27,15 +27,16 @@ type Batch struct {
 	Holders, Outlets atomic.Int32
 	// HeldSince is when a backlog first held it, on delivery's clock, or 0 if none has.
 	HeldSince atomic.Int64
-	// Borrowed is set if watches that are not identical have these events, so that each needs
-	// bytes of its own. NoPrevKV is set if previous values were not asked for.
-	Borrowed, NoPrevKV bool
+	// NoPrevKV is set if the events may have previous values that were not asked for.
+	NoPrevKV bool
+	// Copied is set once a copy of its events has been counted against the budget.
+	Copied atomic.Bool
 
 	// Twins that fall behind together hold the same batches in the same order. Those are
 	// linked, so that a backlog needs only the ends of a run, and not an entry for each.
 	linking sync.Once
+	chain   atomic.Int32 // the bytes from the first of its chain up to it
 	next    atomic.Pointer[Batch]
-	chain   atomic.Int64 // the bytes from the first of its chain up to it
 
 	size atomic.Int64 // 0 until it is needed
 }
@@ -43,16 +44,18 @@ type Batch struct {
 var (
 	batchSize    = int64(reflect.TypeFor[Batch]().Size())
 	keyValueSize = int64(reflect.TypeFor[mvccpb.KeyValue]().Size())
-	// EventSize is the memory of an event beyond its key, its value and any previous value.
-	EventSize = int64(reflect.TypeFor[mvccpb.Event]().Size()+reflect.TypeFor[*mvccpb.Event]().Size()) + keyValueSize
+	// eventSize is the memory of an event beyond its key, its value and any previous value.
+	eventSize = int64(reflect.TypeFor[mvccpb.Event]().Size()+reflect.TypeFor[*mvccpb.Event]().Size()) + keyValueSize
 )
 
-// StructSize returns the memory of events, or of a copy, beyond their keys and values.
-func StructSize(events []*mvccpb.Event) int64 {
-	size := int64(len(events)) * EventSize
+// CopySize returns the memory of a watch's copy of b.Events[from:to].
+func (b *Batch) CopySize(from, to int) int64 { return sizeOf(b.Events[from:to], !b.NoPrevKV) }
+
+func sizeOf(events []*mvccpb.Event, withPrevKV bool) (size int64) {
 	for _, ev := range events {
-		if ev.PrevKv != nil {
-			size += keyValueSize
+		size += eventSize + int64(len(ev.Kv.Key)+len(ev.Kv.Value))
+		if prev := ev.PrevKv; prev != nil && withPrevKV {
+			size += keyValueSize + int64(len(prev.Key)+len(prev.Value))
 		}
 	}
 	return size
@@ -62,7 +65,7 @@ func StructSize(events []*mvccpb.Event) int64 {
 func (b *Batch) Size() int64 {
 	size := b.size.Load()
 	if size == 0 {
-		size = batchSize + StructSize(b.Events) + int64(wire.Size(b.Events...))
+		size = batchSize + sizeOf(b.Events, true)
 		b.size.Store(size)
 	}
 	return size
@@ -71,8 +74,8 @@ func (b *Batch) Size() int64 {
 // Follows reports whether b is linked behind prev, which it is if the first to ask said so.
 func (b *Batch) Follows(prev *Batch) bool {
 	b.linking.Do(func() {
-		if chain := max(prev.chain.Load(), prev.Size()) + b.Size(); chain <= maxChain && prev.next.CompareAndSwap(nil, b) {
-			b.chain.Store(chain)
+		if chain := max(int64(prev.chain.Load()), prev.Size()) + b.Size(); chain <= maxChain && prev.next.CompareAndSwap(nil, b) {
+			b.chain.Store(int32(chain))
 		}
 	})
 	return prev.Next() == b

@@ -2,11 +2,11 @@ package delivery
 
 import (
 	"reflect"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
-	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // recountWhenSpent is how many channels are checked for having been read, for each new response, while
@@ -15,28 +15,19 @@ const recountWhenSpent = 16
 
 var responseSize = int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
 
-// charge counts a watch's own copy of bt.Events[from:to] against the budget. refund undoes it.
+// charge counts a watch's own copy of bt.Events[from:to] against the budget. The copy does not keep
+// bt alive, so bt itself is counted only while a backlog holds it.
 func (b *backlog) charge(bt *batch.Batch, from, to int) copied {
-	c := copied{batch: bt, events: to - from, bytes: responseSize + batch.StructSize(bt.Events[from:to])}
-	if bt.Borrowed {
-		c.bytes += int64(wire.Size(bt.Events[from:to]...))
-	}
-	b.account.hold(bt)
+	c := copied{since: time.Duration(bt.HeldSince.Load()), events: to - from, bytes: responseSize + bt.CopySize(from, to)}
+	bt.Copied.Store(true)
 	b.account.own(c.bytes)
 	return c
-}
-
-func (b *backlog) refund(c copied) {
-	if c.batch != nil {
-		b.account.release(c.batch)
-		b.account.own(-c.bytes)
-	}
 }
 
 // sent notes that c is now in the channel. The channel holds one response, so the previous one has
 // been read.
 func (b *backlog) sent(c copied) {
-	b.refund(b.inChannel)
+	b.account.own(-b.inChannel.bytes)
 	b.inChannel = c
 }
 
@@ -117,7 +108,7 @@ func (b *backlog) pump() {
 		to := p.extent(bt, from)
 		c := b.charge(bt, from, to)
 		b.mu.Unlock()
-		b.send(response(bt, from, to, p.cloneBytes))
+		b.send(response(bt, from, to))
 		b.mu.Lock()
 		b.sent(c)
 		b.advance(to)

@@ -18,7 +18,7 @@ func unreadOwner(t *testing.T, p *post) *testOwner {
 // fillUp puts batches until the mailbox is full, and returns how many that took.
 func fillUp(t *testing.T, o *testOwner) (n int64) {
 	for ; !o.mailbox.full(false); n++ {
-		require.Less(t, n, o.shared.budget.limit/batch.EventSize, "it is never full")
+		require.Less(t, n, o.shared.budget.limit/batchOf(0, 1).CopySize(0, 1), "it is never full")
 		o.mailbox.put(o, batchOf(n, 1), 0)
 	}
 	return n

@@ -26,8 +26,6 @@ type Config struct {
 	Reporter *report.Reporter
 	// Budget is the limit for all backlogs together, or 0 for none.
 	Budget int64
-	// CloneBytes is set if each watch must get its own copy of the bytes of keys and values.
-	CloneBytes bool
 }
 
 // Engines returns the engine for a caller's context and group. It is called under the mutex.
@@ -54,7 +52,7 @@ type Hub struct {
 // NewHub returns a hub without watches.
 func NewHub(config Config) *Hub {
 	h := &Hub{reporter: config.Reporter}
-	h.budget.limit, h.cloneBytes = config.Budget, config.CloneBytes
+	h.budget.limit = config.Budget
 	h.register.epoch = time.Now()
 	h.lighter.L, h.lanes.bulk = &h.mu, make([]lane, runtime.GOMAXPROCS(0))
 	return h

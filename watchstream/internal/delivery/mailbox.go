@@ -4,6 +4,7 @@ import (
 	"reflect"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -27,10 +28,8 @@ type owner interface {
 
 // post is what the mailboxes of one Watcher share.
 type post struct {
-	budget   budget
-	register register
-	// cloneBytes is [Config.CloneBytes].
-	cloneBytes bool
+	budget     budget
+	register   register
 	goroutines sync.WaitGroup
 }
 
@@ -67,7 +66,8 @@ var runSize = 2 * int64(reflect.TypeFor[run]().Size())
 
 // copied is the cost to the budget of one response that has been copied for the watch.
 type copied struct {
-	batch  *batch.Batch // nil if there is no such response
+	// since is the HeldSince of its batch, or 0 if there is no such response.
+	since  time.Duration
 	bytes  int64
 	events int
 }
@@ -144,7 +144,7 @@ func (m *mailbox) put(o owner, bt *batch.Batch, from int) {
 	b := m.lock()
 	if (b == nil || b.state == unread) && len(m.ch) == 0 {
 		to := p.extent(bt, from)
-		m.ch <- response(bt, from, to, p.cloneBytes)
+		m.ch <- response(bt, from, to)
 		if b == nil && len(m.ch) == 0 && to == len(bt.Events) {
 			return // a consumer was waiting, which is the usual case
 		}
@@ -172,18 +172,13 @@ func (m *mailbox) put(o owner, bt *batch.Batch, from int) {
 // copies together can be far larger than it, so when the budget is short each gets one revision at a
 // time.
 func (p *post) extent(bt *batch.Batch, from int) int {
-	if n := len(bt.Events) - from; n <= 1 || p.budget.affords(copySize(bt, n)) || bt.Holders.Load() <= 1 {
+	n := len(bt.Events) - from
+	shared := bt.Copied.Load() || bt.Holders.Load() > 1
+	// The size is an estimate, since measuring the rest for each revision would take quadratic time.
+	if n <= 1 || !shared || p.budget.affords(bt.Size()*int64(n)/int64(len(bt.Events))) {
 		return len(bt.Events)
 	}
 	return batch.FirstAfter(bt.Events, bt.Events[from].Kv.ModRevision)
-}
-
-// copySize estimates the memory of a copy of the last n events of bt.
-func copySize(bt *batch.Batch, n int) int64 {
-	if bt.Borrowed {
-		return bt.Size() * int64(n) / int64(len(bt.Events))
-	}
-	return batch.EventSize * int64(n)
 }
 
 // end delivers the backlog, then the response that last returns, if any, and then closes the channel.

@@ -3,7 +3,6 @@ package delivery
 import (
 	"bytes"
 	"errors"
-	"slices"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -21,16 +20,16 @@ func setHeader(r *clientv3.WatchResponse, from wire.Header) {
 }
 
 // response returns a watch's own copy of b.Events[from:to].
-func response(b *batch.Batch, from, to int, cloneBytes bool) (r clientv3.WatchResponse) {
+func response(b *batch.Batch, from, to int) (r clientv3.WatchResponse) {
 	h := b.Header
 	if to > from {
-		r.Events, h.Revision = copyEvents(b.Events[from:to], cloneBytes || b.Borrowed, !b.NoPrevKV), b.Events[to-1].Kv.ModRevision
+		r.Events, h.Revision = copyEvents(b.Events[from:to], !b.NoPrevKV), b.Events[to-1].Kv.ModRevision
 	}
 	setHeader(&r, h)
 	return r
 }
 
-// ownEvent is one watch's copy of an event, in a single allocation. Each event gets its own, so that a
+// ownEvent is one watch's copy of an event's structs, in a single allocation. Each event gets its own, so that a
 // caller who keeps one key does not keep the whole response alive.
 type ownEvent struct {
 	event clientv3.Event
@@ -39,39 +38,47 @@ type ownEvent struct {
 	only [1]*clientv3.Event
 }
 
-// copyEvents returns structs that the caller may edit. Their bytes are the originals'
-// unless cloneBytes is set.
-func copyEvents(events []*mvccpb.Event, cloneBytes, prevKV bool) []*clientv3.Event {
+// copyEvents returns events that share no memory with the originals. Other watches have those
+// too, and so does a server in this process.
+func copyEvents(events []*mvccpb.Event, prevKV bool) []*clientv3.Event {
 	if len(events) == 1 {
-		own := copyEvent(events[0], cloneBytes, prevKV)
+		own := copyEvent(events[0], prevKV)
 		own.only[0] = &own.event
 		return own.only[:]
 	}
 	copies := make([]*clientv3.Event, len(events))
 	for i, ev := range events {
-		copies[i] = &copyEvent(ev, cloneBytes, prevKV).event
+		copies[i] = &copyEvent(ev, prevKV).event
 	}
 	return copies
 }
 
-func copyEvent(ev *mvccpb.Event, cloneBytes, prevKV bool) *ownEvent {
+func copyEvent(ev *mvccpb.Event, prevKV bool) *ownEvent {
 	own := new(ownEvent)
 	own.event.Type, own.event.Kv = ev.Type, &own.kv
-	copyKeyValue(&own.kv, ev.Kv, cloneBytes)
+	copyKeyValue(&own.kv, ev.Kv)
 	if prevKV && ev.PrevKv != nil {
 		own.event.PrevKv = new(mvccpb.KeyValue)
-		copyKeyValue(own.event.PrevKv, ev.PrevKv, cloneBytes)
+		copyKeyValue(own.event.PrevKv, ev.PrevKv)
 	}
 	return own
 }
 
-func copyKeyValue(to, from *mvccpb.KeyValue, cloneBytes bool) {
+// maxJoinedValue is the size up to which a value is in one allocation with its key. A larger one gets
+// its own, so that a caller who keeps only the key does not keep much else alive.
+const maxJoinedValue = 512
+
+func copyKeyValue(to, from *mvccpb.KeyValue) {
 	to.CreateRevision, to.ModRevision, to.Version, to.Lease = from.CreateRevision, from.ModRevision, from.Version, from.Lease
-	to.Key, to.Value = from.Key, from.Value
-	if cloneBytes {
-		to.Key, to.Value = bytes.Clone(to.Key), bytes.Clone(to.Value)
+	if len(from.Value) == 0 || len(from.Value) > maxJoinedValue {
+		to.Key, to.Value = bytes.Clone(from.Key), bytes.Clone(from.Value)
+		return
 	}
-	to.Key, to.Value = slices.Clip(to.Key), slices.Clip(to.Value) // so that an append copies
+	both := make([]byte, len(from.Key)+len(from.Value))
+	n := copy(both, from.Key)
+	copy(both[n:], from.Value)
+	// The key has no spare capacity, or an append to it would overwrite the value.
+	to.Key, to.Value = both[:n:n], both[n:]
 }
 
 // failure caches the response for the latest error. Such a response is slow to make, and all the

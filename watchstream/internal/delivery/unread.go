@@ -163,15 +163,15 @@ func (b *backlog) measure(now time.Duration) Unread {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.retireIfRead()
-	u, oldest := Unread{Events: b.events, Bytes: b.account.bytes}, b.inChannel.batch
+	u, since := Unread{Events: b.events, Bytes: b.account.bytes}, b.inChannel.since
 	switch {
-	case oldest != nil && len(b.mailbox.ch) > 0:
+	case since != 0 && len(b.mailbox.ch) > 0:
 		u.Events += b.inChannel.events
 	case b.runs.Len() > 0:
-		oldest = b.runs.Front().first
+		since = time.Duration(b.runs.Front().first.HeldSince.Load())
 	default:
 		return Unread{}
 	}
-	u.Age = max(1, now-time.Duration(oldest.HeldSince.Load()))
+	u.Age = max(1, now-since)
 	return u
 }

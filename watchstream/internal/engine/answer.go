@@ -95,7 +95,7 @@ func (s *Stream) refused(f *feed, c create, reason string, h wire.Header) {
 	e := s.engine
 	if c.purpose == barrier && reason == wire.DuplicateIDReason {
 		if f.size > 0 {
-			s.join(f, s.primaryOf(f), h)
+			s.join(f, s.primaryOf(f.spec), h)
 		}
 		s.seatPassengers(true, h)
 		return
@@ -136,7 +136,7 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	f.state, f.createdAt = live, h.Revision
 	cursor := f.from
 	switch {
-	case f.size == 0 && f.origin != forPrefix && s.conn.party.scoutOf(f) == nil:
+	case f.size == 0 && f.origin != forPrefix:
 		e.drop(f)
 		return
 	case c.purpose == fromCursor:
@@ -161,7 +161,9 @@ func (s *Stream) created(f *feed, c create, h wire.Header) {
 	if (f.cursor < f.createdAt && (s.shares() || s != e.live)) || (f.hasRiders() && f.subscribers.Empty()) {
 		s.conn.progress.need = due // without progress, a quiet feed is not seen to catch up, and riders do not move
 	}
-	s.shed(f)
+	if s.withholdsCheckpoints() {
+		e.unload(f)
+	}
 	s.settle(f)
 }
 

@@ -14,20 +14,20 @@ import (
 // A feed that already has its own watch on the server boards once progress has brought it level with
 // the host.
 
-// hostVisits is how many visits a host must have lasted before older feeds board it. Otherwise a brief
-// watch of a wide range would cost the server a cancel and a create for each of them. The number
-// doubles each time riders have had to leave a host, in case that keeps happening.
-func (conn *connection) hostVisits() uint32 { return 2 << min(conn.evictions, 8) }
-
-// hostFor returns a creating or live feed that f could ride on and that accept agrees to, or nil.
-func (s *Stream) hostFor(f *feed, accept func(*node) bool) (host *feed) {
-	s.conn.hosts.root.holding(f.spec.Start(), func(n *node) bool {
-		if n.feed.spec != f.spec && s.engine.covers(&n.feed.spec, f.spec) && accept(n) {
-			host = n.feed
+// hostFor returns the creating or live feed of the widest shared prefix that f could ride on, or nil.
+func (s *Stream) hostFor(f *feed) *feed {
+	for _, prefix := range s.engine.config.SharedPrefixes {
+		for _, prevKV := range [...]bool{false, true} {
+			prefix.PrevKV = prevKV
+			if prefix == f.spec { // f is itself the feed of a prefix, or its twin
+				return nil
+			}
+			if host := s.primaryOf(prefix); host != nil && s.engine.covers(&prefix, f.spec) {
+				return host
+			}
 		}
-		return host == nil
-	})
-	return host
+	}
+	return nil
 }
 
 // sharedPrefixFor returns the shared prefix that f could ride on, if there is one.
@@ -41,9 +41,8 @@ func (s *Stream) sharedPrefixFor(f *feed) (wire.Spec, bool) {
 	return wire.Spec{}, false
 }
 
-// keeps reports whether f is for a shared prefix. Such a feed stays for its riders, even with no
-// subscriber of its own.
-func (s *Stream) keeps(f *feed) bool {
+// isSharedPrefix reports whether f watches a shared prefix.
+func (s *Stream) isSharedPrefix(f *feed) bool {
 	spec := f.spec
 	spec.PrevKV = false
 	return slices.Contains(s.engine.config.SharedPrefixes, spec)
@@ -60,7 +59,7 @@ func (s *Stream) embark(buf *[]wire.Request, f *feed, last **feed) bool {
 	if !s.mayBoard(f) || f.origin != watched || s.purposeOf(f) != fromPresent {
 		return false
 	}
-	host := s.hostFor(f, func(*node) bool { return true })
+	host := s.hostFor(f)
 	if host == nil {
 		prefix, ok := s.sharedPrefixFor(f)
 		if !ok {
@@ -97,7 +96,7 @@ func (s *Stream) seatPassengers(permitted bool, h wire.Header) {
 
 // deny notes that the user may not read all of a shared prefix.
 func (s *Stream) deny(f *feed) {
-	if s.keeps(f) && !slices.Contains(s.conn.denied, f.spec.Key) {
+	if s.isSharedPrefix(f) && !slices.Contains(s.conn.denied, f.spec.Key) {
 		s.conn.denied = append(s.conn.denied, f.spec.Key)
 		s.engine.config.PrefixDenied(f.spec.Key)
 	}
@@ -110,39 +109,42 @@ func (s *Stream) regroup(f *feed) {
 	case f.state != live || f.cursor < f.createdAt || s.over():
 	case f.size == 0: // a shared prefix that nobody has boarded after all
 		s.engine.drop(f)
-	case f.hasRiders() && s.evicts(f):
-		s.demote(f)
-		if !f.deck.closed {
-			f.deck.closed = true
-			s.conn.evictions++
-		}
-		for rider := range paced(s, f.deck.riders.All()) {
-			s.handOver(rider)
-		}
+	case f.hasRiders():
+		s.handOverRiders(f)
 	case s.mayBoard(f):
 		s.board(f)
 	}
 }
 
-// evicts reports whether the riders of f must leave it. They go to another stream if this one is being
-// emptied. They get feeds of their own if nobody wants the host any more, so that they do not keep its
-// whole range flowing.
-func (s *Stream) evicts(f *feed) bool {
-	e := s.engine
-	unwanted := f.subscribers.Empty() && (!s.keeps(f) || s.primaryOf(f) != f)
-	return unwanted || f.deck.closed || s.leaving || (s == e.catchUp && e.live != nil)
+// handOverRiders takes the next step for each rider of f that must leave it, or has begun to.
+func (s *Stream) handOverRiders(f *feed) {
+	all := s.ridersMustLeave(f)
+	if !all && s.conn.heirs.Len() == 0 {
+		return
+	}
+	for rider := range paced(s, f.deck.riders.All()) {
+		if all || s.conn.heirs.Get(rider) != nil {
+			s.handOver(rider)
+		}
+	}
 }
 
+// ridersMustLeave reports whether the riders of f belong elsewhere: on another stream if this one is
+// being emptied, or on the primary if f is a second feed of its prefix.
+func (s *Stream) ridersMustLeave(f *feed) bool {
+	e := s.engine
+	duplicate := f.subscribers.Empty() && s.primaryOf(f.spec) != f
+	return duplicate || s.leaving || (s == e.catchUp && e.live != nil)
+}
+
+// board has the live feed f ride on its host, once that is level with it. If there is no host yet, it
+// asks for one.
 func (s *Stream) board(f *feed) {
-	hosts := 0
-	host := s.hostFor(f, func(n *node) bool {
-		hosts++
-		lasts := n.feed.id < f.id || s.conn.visits-n.since >= s.conn.hostVisits() || s.keeps(n.feed)
-		return lasts && n.feed.state == live && n.feed.cursor <= f.cursor
-	})
-	if host != nil {
-		s.merge(f, host)
-	} else if prefix, ok := s.sharedPrefixFor(f); ok && hosts == 0 && !slices.Contains(s.conn.wanted, prefix) {
+	if host := s.hostFor(f); host != nil {
+		if host.state == live && host.cursor <= f.cursor {
+			s.merge(f, host)
+		}
+	} else if prefix, ok := s.sharedPrefixFor(f); ok && !slices.Contains(s.conn.wanted, prefix) {
 		s.conn.wanted = append(s.conn.wanted, prefix)
 	}
 }

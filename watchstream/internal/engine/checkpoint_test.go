@@ -52,6 +52,7 @@ func TestEachRefreshGivesOneCheckpointAndNoFurtherRequest(t *testing.T) {
 
 func TestCheckpointsGoOnWhileEtcdWithholdsProgress(t *testing.T) {
 	r := newRig(t)
+	r.config.SharedPrefixes = []wire.Spec{{Key: "k", End: "l"}}
 	r.config.Checkpoints = true
 	r.subscribe(wire.Spec{Key: "k", End: "l"}, 0)
 	r.serve()
@@ -67,6 +68,7 @@ func TestCheckpointsGoOnWhileEtcdWithholdsProgress(t *testing.T) {
 
 func TestARiderGetsItsOwnWatchOnAServerThatAllowsNoCheckpoints(t *testing.T) {
 	r := newRig(t)
+	r.config.SharedPrefixes = []wire.Spec{{Key: "k", End: "l"}}
 	r.config.Checkpoints = true
 	r.subscribe(wire.Spec{Key: "k", End: "l"}, 0)
 	r.serve()

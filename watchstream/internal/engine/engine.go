@@ -5,8 +5,8 @@
 //
 // A [Subscriber] is one Watch call, and its [Sink] takes its responses. A feed is a set of subscribers
 // that ask for the same thing, which makes them twins. A feed is one watch on the server, unless it is
-// a rider: one that takes its events from a wider feed, its host. A [Stream] is the feeds that share a
-// gRPC stream.
+// a rider: one that takes its events from the feed of a shared prefix, its host. A [Stream] is the
+// feeds that share a gRPC stream.
 //
 // A cursor is the last revision that a subscriber or a feed has no further need of. Opening, sharing,
 // pausing and resuming are all the same step: attach a subscriber to a feed at a cursor.

@@ -27,7 +27,6 @@ type origin uint8
 const (
 	watched   origin = iota // a Watch call asked for it
 	forPrefix               // the engine keeps it for a shared prefix
-	scouting                // the engine fetches history with it for a shared prefix
 	measured                // as watched, but the server has since shown how far behind it is
 	displaced               // it was live, and must begin again on whichever stream suits it
 	resumed                 // it was on the live stream when that broke, and stays there
@@ -156,7 +155,7 @@ func (e *Engine) move(sub *Subscriber, to *feed) {
 		e.drop(f)
 	} else if f.subscribers.Empty() {
 		f.stream.disinherit(f)
-		f.stream.conn.progress.need = due // its riders are to leave
+		f.stream.conn.progress.need = due // if it is a second feed of its prefix, its riders are to leave
 	}
 	if host != f && host.size == 0 {
 		e.drop(host)

@@ -116,6 +116,22 @@ func (s *Stream) disinherit(f *feed) {
 	}
 }
 
+// disinheritAll ends every hand-over from the stream. It goes by the feeds, because the table of heirs
+// has no fixed order, and a simulation must replay.
+func (s *Stream) disinheritAll() {
+	if s.conn.heirs.Len() == 0 {
+		return
+	}
+	for f := range paced(s, s.conn.live.All()) {
+		s.disinherit(f)
+		if f.hasRiders() {
+			for rider := range paced(s, f.deck.riders.All()) {
+				s.disinherit(rider)
+			}
+		}
+	}
+}
+
 // passOn takes the next step in the hand-over of f, which has caught up, and reports false
 // if it is to stay where it is.
 func (s *Stream) passOn(f *feed) bool {

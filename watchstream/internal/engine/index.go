@@ -7,7 +7,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// index finds the feeds whose range holds a key. That takes time in proportion to the logarithm of the
+// index finds the riders whose range holds a key. That takes time in proportion to the logarithm of the
 // number of feeds, plus the number of matches. It is a treap ordered by spec, and no two of its specs
 // are equal.
 type index struct{ root *node }
@@ -18,8 +18,6 @@ type node struct {
 	// farthest is the spec in this subtree whose range reaches farthest.
 	farthest *wire.Spec
 	priority uint32
-	// since is the visit at which a host was added. The index itself does not use it.
-	since uint32
 }
 
 func compareSpecs(a, b *wire.Spec) int {
@@ -53,8 +51,8 @@ func (x *index) get(spec *wire.Spec) *feed {
 	return nil
 }
 
-func (x *index) add(f *feed, since uint32) {
-	x.root = x.root.with(&node{feed: f, farthest: &f.spec, priority: uint32(hash(f.spec)), since: since})
+func (x *index) add(f *feed) {
+	x.root = x.root.with(&node{feed: f, farthest: &f.spec, priority: uint32(hash(f.spec))})
 }
 
 func (x *index) remove(f *feed) { x.root = x.root.without(f) }
@@ -123,17 +121,15 @@ func (n *node) measure() *node {
 	return n
 }
 
-// holding calls found with each node whose range holds key, in order, until it reports false.
-func (n *node) holding(key string, found func(*node) bool) bool {
+// holding calls found with each feed whose range holds key, in order.
+func (n *node) holding(key string, found func(*feed)) {
 	for ; n != nil && n.farthest.Reaches(key); n = n.right {
-		if !n.left.holding(key, found) {
-			return false
+		n.left.holding(key, found)
+		if n.feed.spec.Start() > key {
+			return
 		}
-		if spec := &n.feed.spec; spec.Start() > key {
-			break
-		} else if spec.Reaches(key) && !found(n) {
-			return false
+		if n.feed.spec.Reaches(key) {
+			found(n.feed)
 		}
 	}
-	return true
 }

@@ -33,11 +33,11 @@ func TestTheIndexFindsWhatASearchOfAllFeedsDoes(t *testing.T) {
 				feeds = slices.DeleteFunc(feeds, func(other *feed) bool { return other == f })
 			} else if spec.Valid() {
 				feeds = append(feeds, &feed{spec: spec})
-				x.add(feeds[len(feeds)-1], 0)
+				x.add(feeds[len(feeds)-1])
 			}
 			for _, k := range keys {
 				found := map[*feed]int{}
-				x.root.holding(k, func(n *node) bool { found[n.feed]++; return true })
+				x.root.holding(k, func(f *feed) { found[f]++ })
 				for _, f := range feeds {
 					if want := holds(f.spec, k); (found[f] == 1) != want {
 						t.Fatalf("seed %d: %+v was found %d times for %q", seed, f.spec, found[f], k)
@@ -72,7 +72,7 @@ func (n *node) reaching(key string) int {
 func TestASearchAmongPrefixesThatCameInOrderIsShort(t *testing.T) {
 	var x index
 	for i := range 100_000 {
-		x.add(&feed{spec: wire.Spec{Key: fmt.Sprintf("/%06d/", i), End: fmt.Sprintf("/%06d0", i)}}, 0)
+		x.add(&feed{spec: wire.Spec{Key: fmt.Sprintf("/%06d/", i), End: fmt.Sprintf("/%06d0", i)}})
 	}
 	require.Less(t, x.root.depth(), 70)
 	for _, key := range []string{"/000000/k", "/050000/k", "/099999/k"} {

@@ -202,7 +202,6 @@ func (s *Stream) streamProgress(h wire.Header) {
 		s.passOnProgress(h)
 		return
 	}
-	s.recallScouts() // etcd answers only when every watcher has caught up
 	round, inRound, fresh := p.round, p.phase != noRound, p.phase != awaitingFloor && h.Revision >= p.floor
 	p.reached, p.pause = h.Revision, 0
 	if inRound && !fresh {

@@ -1,11 +1,13 @@
 package engine
 
 import (
+	"bytes"
 	"math"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
@@ -31,7 +33,6 @@ func (s *Stream) Receive(r *pb.WatchResponse) {
 func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 	if r.Created {
 		s.answered(r, h)
-		s.sendScouts()
 		return
 	}
 	ends := r.Canceled || r.CompactRevision != 0
@@ -44,7 +45,6 @@ func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
 	case ends:
 		s.cancelled(f, r, h)
 	case f.state != live:
-		s.conn.party.discard(r.Events)
 		if f.sweep == sweeping {
 			f.sweep = needsSweep
 		}
@@ -102,15 +102,8 @@ func (s *Stream) events(f *feed, r *pb.WatchResponse, h wire.Header) {
 	if held != nil || r.Fragment {
 		events = s.reassemble(f, append(held, r.Events...), r.Fragment)
 	}
-	switch {
-	case len(events) == 0:
-	case f.origin == scouting:
-		s.scouted(f, events, h)
-	default:
-		if s.accept(f, events, h); f.state == live && !s.over() && f.hasRiders() {
-			s.followScouts(h)
-			s.planScouts(f, events, h.Revision)
-		}
+	if len(events) > 0 {
+		s.accept(f, events, h)
 	}
 }
 
@@ -129,7 +122,6 @@ func (s *Stream) accept(f *feed, events []*mvccpb.Event, h wire.Header) {
 		s.cancel(f)
 		s.engine.requeue(f, displaced)
 	default:
-		s.shed(f)
 		s.settle(f)
 	}
 	s.delivering = nil
@@ -139,21 +131,21 @@ func (s *Stream) accept(f *feed, events []*mvccpb.Event, h wire.Header) {
 // event, and the ending that it causes. If there is no such event, it returns them all.
 func (s *Stream) vet(f *feed, events []*mvccpb.Event, h wire.Header) ([]*mvccpb.Event, Ending) {
 	limit := s.engine.config.MaxEventSize
-	// etcd silently leaves out a previous value that it has compacted. If our own pause or reconnect is
-	// why the event comes so late, the watch must end, or the caller would think that the key had no
-	// value.
-	needsPrev := f.spec.PrevKV && f.origin >= displaced && f.cursor < f.createdAt && s.engine.history.ClusterID != 0
+	// etcd silently leaves out a previous value that it has compacted. After a reconnect the stock
+	// client gets such an event too, so it is passed on. But the stock client never pauses, and would
+	// have had the value. So after a pause the watch ends, or its caller would lose that unawares.
+	needsPrev := f.spec.PrevKV && f.catchingUp() && s.engine.history.ClusterID != 0
 	if limit == 0 && !needsPrev {
 		return events, Ending{}
 	}
-	for _, ev := range events {
+	for i, ev := range events {
 		ending, revision := Ending{Header: h.At(0)}, ev.Kv.ModRevision
 		switch size := wire.Size(ev); {
 		case revision <= f.cursor:
 			continue
 		case limit > 0 && size > limit:
 			ending.Err = wire.EventTooLarge(size, limit)
-		case needsPrev && revision <= f.createdAt && ev.PrevKv == nil && ev.Kv.CreateRevision != revision:
+		case needsPrev && revision <= f.createdAt && lostPrevKV(&f.spec, ev, events[:i]):
 			ending.CompactRevision = revision
 		default:
 			continue
@@ -161,6 +153,31 @@ func (s *Stream) vet(f *feed, events []*mvccpb.Event, h wire.Header) ([]*mvccpb.
 		return events[:batch.FirstAfter(events, revision-1)], ending
 	}
 	return events, Ending{}
+}
+
+// lostPrevKV reports whether ev proves that its previous value was compacted. earlier is the events
+// before it, which include all of its own revision.
+//
+// etcd reads the previous value at the revision before the event. So there is none either if the key
+// was created in the event's own revision, which nested transactions allow even for a delete.
+func lostPrevKV(spec *wire.Spec, ev *mvccpb.Event, earlier []*mvccpb.Event) bool {
+	switch {
+	case ev.PrevKv != nil:
+		return false
+	case ev.Type == clientv3.EventTypePut:
+		return ev.Kv.CreateRevision != ev.Kv.ModRevision
+	case spec.FilterPut: // the put that created the key would not be among the events: see Stream.start
+		return false
+	}
+	for _, other := range slices.Backward(earlier) {
+		if other.Kv.ModRevision != ev.Kv.ModRevision {
+			break
+		}
+		if bytes.Equal(other.Kv.Key, ev.Kv.Key) {
+			return false
+		}
+	}
+	return true
 }
 
 // proxyMaySkip reports whether events may be only the first batch of a catch-up through grpc-proxy.
@@ -227,7 +244,9 @@ func (s *Stream) deliver(f *feed, events []*mvccpb.Event, h wire.Header) {
 	last := events[len(events)-1].Kv.ModRevision
 	b := &batch.Batch{Header: h.At(last), Events: events}
 	s.delivering, f.sweep = f, needsSweep
-	b.Borrowed = f.hasRiders() && s.deliverToRiders(f, b)
+	if f.hasRiders() {
+		s.deliverToRiders(f, b)
+	}
 	s.offerAll(f, b)
 	f.cursor = max(f.cursor, last)
 	s.engine.freeSlot(f)

@@ -10,9 +10,10 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// A feed whose range lies inside that of a live feed, its host, needs no watch on the server. It is
-// then a rider: it keeps its spec and its subscribers, takes its events from the host's, and goes
-// wherever the host goes.
+// A feed whose range lies inside a shared prefix needs no watch on the server. It is a rider of the
+// prefix's feed, its host: it keeps its spec and its subscribers, takes its events from the
+// host's, and goes wherever the host goes. So it also lags with the host, and can be compacted with it.
+// That is why no other feed is ever a host, however wide it is.
 //
 // An error that ends the host may not apply to its riders. So they are unloaded: each becomes a feed
 // of its own again, and gets its own answer from the server.
@@ -22,8 +23,6 @@ type deck struct {
 	host   *feed
 	riders feedList
 	index  index
-	// closed is set once the riders have begun to leave. No others may board then.
-	closed bool
 }
 
 // carrier returns the feed that is on the server for f: its host, or f itself.
@@ -67,7 +66,7 @@ func (f *feed) riderFor(spec wire.Spec) *feed {
 	if rider == nil {
 		rider = &feed{spec: spec, state: riding, deck: f.deck, cursor: now}
 		f.deck.riders.Push(rider)
-		f.deck.index.add(rider, 0)
+		f.deck.index.add(rider)
 	}
 	return rider
 }
@@ -87,34 +86,6 @@ func (f *feed) alight() {
 	f.state, f.deck, f.stream, f.cursor = gone, nil, host.stream, host.cursor
 }
 
-const (
-	// maxHostLag is how many revisions etcd gives a watcher at a time when it is behind.
-	maxHostLag = 1000
-	// fewRiders is how many watchers etcd catches up in one pass over its history.
-	fewRiders = 512
-)
-
-// shed unloads the riders of f if they cannot wait for a hand-over. With a watch of its own, a quiet
-// key stays up to date even while a busy range falls behind. As a rider it lags with its host, and can
-// be compacted with it. But with more than fewRiders, catching up through the host is still quicker.
-func (s *Stream) shed(f *feed) {
-	if f.hasRiders() && s.withholdsCheckpoints() {
-		s.engine.unload(f)
-	}
-	if !f.hasRiders() || s.keeps(f) {
-		return
-	}
-	lags := s.conn.head-f.cursor > maxHostLag
-	// No hand-over ends without progress, which etcd withholds while a watcher is behind.
-	stuck := lags || s.conn.dialect != wire.Etcd || s.conn.progress.pause > 1
-	if f.subscribers.Empty() && stuck {
-		f.sweep = noSweep // a sweep would fetch all that is queued, which the stock client's cancel does not
-		s.engine.unload(f)
-	} else if lags && f.size <= fewRiders {
-		s.engine.unload(f)
-	}
-}
-
 // unload has the riders of f begin again as feeds of their own.
 func (e *Engine) unload(f *feed) {
 	for f.hasRiders() {
@@ -128,21 +99,20 @@ func (e *Engine) unload(f *feed) {
 	}
 }
 
-// deliverToRiders gives each rider of f its part of b, and reports whether any had one.
-func (s *Stream) deliverToRiders(f *feed, b *batch.Batch) bool {
+// deliverToRiders gives each rider of f its part of b.
+func (s *Stream) deliverToRiders(f *feed, b *batch.Batch) {
 	d := f.deck
 	parts := make(map[*feed][]*mvccpb.Event)
 	var riders []*feed // in a fixed order, which a map's is not
 	for _, ev := range b.Events {
-		d.index.root.holding(string(ev.Kv.Key), func(n *node) bool {
-			if rider := n.feed; !rider.spec.Filters(ev) {
+		d.index.root.holding(string(ev.Kv.Key), func(rider *feed) {
+			if !rider.spec.Filters(ev) {
 				if parts[rider] == nil {
 					riders = append(riders, rider)
 				}
 				parts[rider] = append(parts[rider], ev)
 				s.engine.config.steps++
 			}
-			return true
 		})
 		s.engine.pace()
 	}
@@ -150,9 +120,8 @@ func (s *Stream) deliverToRiders(f *feed, b *batch.Batch) bool {
 		if events := parts[rider]; rider.state == riding {
 			s.offerAll(rider, &batch.Batch{
 				Header: b.Header.At(events[len(events)-1].Kv.ModRevision), Events: events,
-				Borrowed: true, NoPrevKV: !rider.spec.PrevKV,
+				NoPrevKV: !rider.spec.PrevKV,
 			})
 		}
 	}
-	return len(riders) > 0
 }

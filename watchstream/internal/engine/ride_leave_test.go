@@ -40,30 +40,9 @@ func TestAWatchThatBoardsOnALeavingStreamIsHandedOver(t *testing.T) {
 	require.True(t, old.stopped, "the watch is still on the stream that it was to leave")
 }
 
-func TestAWideRangeThatNobodyWantsStopsFlowingOnAnOldEtcd(t *testing.T) {
-	r := newRig(t)
-	wide := r.subscribe(wideRange, 0)
-	r.serve()
-	r.watch("k")
-
-	s := r.streams[0]
-	s.Disconnect()
-	clear(s.taken)
-	s.Take(nil)
-	s.refuse("mvcc: watcher range is empty") // as an old etcd answers the probe
-	r.serve()
-	r.Cancel(&wide.sub)
-	for range 3 {
-		s.Refresh()
-		r.idle()
-		s.deliver(r.write(wideRange.Key))
-	}
-	r.idle()
-	require.False(t, s.taken[s.ids[wideRange.Key]] && !s.stopped, "the server still sends all of the range for one key")
-}
-
 func TestAHostThatLosesItsLastWatchLosesItsHeir(t *testing.T) {
 	r := newRig(t)
+	r.config.SharedPrefixes = []wire.Spec{wideRange}
 	wide := r.subscribe(wideRange, 0)
 	r.serve()
 	r.watch("k")

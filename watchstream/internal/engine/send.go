@@ -49,12 +49,11 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 	}
 	s.bequeath()
 	for _, prefix := range c.wanted {
-		if s.primaryOf(&feed{spec: prefix}) == nil {
+		if s.primaryOf(prefix) == nil {
 			s.sendPrefix(&buf, prefix)
 		}
 	}
 	c.wanted = nil
-	buf = s.takeScouts(buf)
 	var host *feed
 	for n := 0; n < maxTake && s.mayCreate() && s.queue.NextCreate() != nil; n++ {
 		f := s.queue.NextCreate()
@@ -84,7 +83,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 // sendable reports whether Take has a request to return. A connection's first probe does not count, as
 // the driver takes that without being woken.
 func (s *Stream) sendable() bool {
-	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 || len(s.conn.wanted) > 0 || s.conn.scoutsUnsent ||
+	return s.conn.dialect != wire.Unknown && (s.queue.CancelReady() || s.conn.wantProgress || s.conn.bequests > 0 || len(s.conn.wanted) > 0 ||
 		(s.mayCreate() && (s.queue.NextCreate() != nil || s.wantsProbe())))
 }
 
@@ -121,7 +120,7 @@ func (s *Stream) sendProbe(waiting *feed) wire.Request {
 
 func (s *Stream) sendCreate(f *feed) wire.Request {
 	c := create{feed: f, purpose: s.purposeOf(f)}
-	switch p := s.primaryOf(f); {
+	switch p := s.primaryOf(f.spec); {
 	case c.purpose == probe:
 		return s.sendProbe(f)
 	case f.sweep == sweeping:
@@ -130,7 +129,7 @@ func (s *Stream) sendCreate(f *feed) wire.Request {
 		c.id, c.purpose = p.id, barrier
 	default:
 		c.id = s.newID()
-		if c.purpose == fromPresent && p == nil && s.shares() && (f.deck == nil || !f.deck.closed) {
+		if c.purpose == fromPresent && p == nil && s.shares() {
 			s.promote(f)
 		}
 	}
@@ -164,11 +163,15 @@ func (s *Stream) purposeOf(f *feed) purpose {
 	}
 }
 
-// start returns the revision to ask for. An old etcd silently skips a delete at the very revision that
-// it has compacted. So a feed that resumes on one starts a revision earlier, and gets a compaction
-// error instead.
+// start returns the revision to ask for. At the very revision that etcd has compacted, two losses
+// cannot be told from the events. A feed that is open to either starts a revision earlier, and so
+// gets a compaction error instead.
 func (s *Stream) start(f *feed) int64 {
-	if s.conn.dialect == wire.OldEtcd && f.origin >= displaced && f.from > 0 {
+	// An old etcd skips a delete there.
+	maySkipDelete := s.conn.dialect == wire.OldEtcd && f.origin >= displaced
+	// Without the puts, a delete that has lost its previous value looks like one that never had any.
+	mayLosePrevKV := f.spec.PrevKV && f.spec.FilterPut && f.origin >= refill
+	if (maySkipDelete || mayLosePrevKV) && f.from > 0 {
 		return f.from
 	}
 	return f.from + 1

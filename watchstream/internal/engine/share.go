@@ -11,9 +11,9 @@ import "github.com/watchstream/etcdwatch/watchstream/internal/wire"
 //
 // Any other feed gets its own watch on the server, and merges into the primary once it has caught up.
 
-// primaryOf returns the creating or live feed that has the same spec as f and takes its twins, or nil.
-func (s *Stream) primaryOf(f *feed) *feed {
-	if p := s.conn.primaries.Get(hash(f.spec)); p != nil && p.spec == f.spec {
+// primaryOf returns the creating or live feed that has the given spec and takes its twins, or nil.
+func (s *Stream) primaryOf(spec wire.Spec) *feed {
+	if p := s.conn.primaries.Get(hash(spec)); p != nil && p.spec == spec {
 		return p
 	}
 	return nil
@@ -26,23 +26,14 @@ func (s *Stream) takesBarriers() bool {
 }
 
 func (s *Stream) promote(f *feed) {
-	key := hash(f.spec)
-	if s.conn.primaries.Get(key) != nil {
-		return // another spec has that hash
-	}
-	s.conn.primaries.Set(key, f)
-	if f.spec.End != "" && f.spec.Valid() {
-		s.conn.hosts.add(f, s.conn.visits)
-		s.conn.lastHost = s.conn.visits
+	if key := hash(f.spec); s.conn.primaries.Get(key) == nil { // or else another spec has that hash
+		s.conn.primaries.Set(key, f)
 	}
 }
 
 func (s *Stream) demote(f *feed) {
 	if key := hash(f.spec); s.conn.primaries.Get(key) == f {
 		s.conn.primaries.Delete(key)
-		if f.spec.End != "" {
-			s.conn.hosts.remove(f)
-		}
 	}
 }
 
@@ -57,7 +48,7 @@ func (s *Stream) join(f, p *feed, h wire.Header) {
 			f.cursor = max(f.cursor, h.Revision)
 			s.merge(f, p)
 		}
-		if p.hasRiders() && s.evicts(p) {
+		if p.hasRiders() && s.ridersMustLeave(p) {
 			s.conn.progress.need = due
 		}
 	}
@@ -77,9 +68,8 @@ func (s *Stream) settle(f *feed) {
 	if f.cursor > s.conn.head || !s.shares() {
 		return
 	}
-	switch p := s.primaryOf(f); {
+	switch p := s.primaryOf(f.spec); {
 	case p == f:
-	case p == nil && f.hasRiders() && (f.deck.closed || (f.subscribers.Empty() && !s.keeps(f))):
 	case p == nil:
 		s.promote(f)
 	case f.subscribers.Empty(): // it has only riders, which will leave by themselves
@@ -90,7 +80,7 @@ func (s *Stream) settle(f *feed) {
 	}
 }
 
-// merge moves the subscribers of f to a feed with the same spec, or has them ride on a wider one.
+// merge moves the subscribers of f to a feed with the same spec, or has them ride on a shared prefix.
 func (s *Stream) merge(f, into *feed) {
 	for sub := range paced(s, f.subscribers.All()) {
 		if into.state != live { // its own subscribers have all left meanwhile

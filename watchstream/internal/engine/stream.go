@@ -77,19 +77,13 @@ type connection struct {
 	feeds     int                             // the length of live
 	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
 	primaries collection.Table[uint64, *feed] // by the hash of their spec
-	hosts     index                           // those of the primaries that have a range
-	// visits counts calls of Probe, and lastHost is what it was when a host was last added.
-	visits, lastHost, evictions uint32
 	// denied has the shared prefixes that the user may not read.
 	denied []string
 	// wanted has the shared prefixes that are to be created so that feeds that are already live can
 	// board them.
-	wanted []wire.Spec
-	// party is catching a shared prefix up.
-	party        party
-	scoutsUnsent bool
-	fragments    map[int64][]*mvccpb.Event // the unfinished response of a live feed
-	progress     progress
+	wanted    []wire.Spec
+	fragments map[int64][]*mvccpb.Event // the unfinished response of a live feed
+	progress  progress
 	// refreshes counts the calls of Refresh since the last checkpoint, if checkpoints are on.
 	refreshes int
 
@@ -121,9 +115,6 @@ func (s *Stream) Status(st *health.Status) {
 // server that logs a line for every probe is sent only one in probesPerNoisyProbe.
 func (s *Stream) Probe() {
 	c := &s.conn
-	if c.visits++; c.visits == c.lastHost+c.hostVisits() && c.hosts.root != nil && c.byID.Len() > 1 {
-		c.progress.need = due // older feeds may board now
-	}
 	if s.watches == 0 {
 		s.idleVisits++
 		s.engine.flush()
@@ -168,13 +159,9 @@ func (s *Stream) Disconnect() {
 		why = resumed
 	}
 	s.conn.dialect = wire.Unknown // which keeps others from using the connection meanwhile
-	for _, h := range s.conn.heirs.Values() {
-		s.disinherit(h.of)
-		e.pace()
-	}
+	s.disinheritAll()
 	for f := s.conn.live.Front(); f != nil && !s.over(); f = s.conn.live.Front() {
 		s.unlist(f)
-		s.shed(f)
 		e.requeue(f, why)
 		e.pace()
 	}

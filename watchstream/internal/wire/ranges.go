@@ -34,11 +34,11 @@ func (s *Spec) ReachesAsFar(other *Spec) bool {
 	}
 }
 
-// Covers reports whether a watch of s brings all that a watch of inner needs. etcd times
-// its periodic progress notices by each watch's own events, so no other can supply those.
+// Covers reports whether a watch of s, which has no filters, brings all that a watch of inner needs.
+// etcd times its periodic progress notices by each watch's own events, so no other can supply those.
 func (s *Spec) Covers(inner *Spec) bool {
 	return s.Start() <= inner.Start() && s.ReachesAsFar(inner) && inner.Valid() && !inner.ProgressNotify &&
-		(s.PrevKV || !inner.PrevKV) && (inner.FilterPut || !s.FilterPut) && (inner.FilterDelete || !s.FilterDelete)
+		(s.PrevKV || !inner.PrevKV)
 }
 
 // Filters reports whether the watch leaves out events of that type.

@@ -49,7 +49,8 @@ func awaitCheckpoint(t *testing.T, ch clientv3.WatchChan, revision int64) (saved
 func TestCheckpointsReachTwinsAndRidersThatAskAndNoOthers(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
-	w, without := newWatcher(t, c, quickCheckpoints...), newWatcher(t, c, quickCheckpoints[1])
+	w := newWatcher(t, c, quickCheckpoints[0], quickCheckpoints[1], watchstream.WithSharedPrefix("/a/"))
+	without := newWatcher(t, c, quickCheckpoints[1])
 	notify := clientv3.WithProgressNotify()
 	unasked := []clientv3.WatchChan{w.Watch(t.Context(), "/a/", clientv3.WithPrefix(), clientv3.WithFilterDelete()), without.Watch(t.Context(), "/b", notify)}
 	rider := w.Watch(t.Context(), "/a/1", notify, clientv3.WithFilterDelete())

@@ -111,18 +111,18 @@ func TestAPausedWatchWhoseHistoryIsGoneGetsItsBacklogAndThenTheError(t *testing.
 	twin := w.Watch(t.Context(), "/k")
 	compact(t, c)
 
-	expect(t, slow, revisions[:4]...) // they fill the budget, with the one in the channel
+	expect(t, slow, revisions[:3]...) // they fill the budget, with the copy of the second that waits for the channel
 	requireSame(t, rpctypes.ErrCompacted, ending(t, slow))
 	expect(t, twin, put(t, c.Client(), "/k", ""))
 }
 
-func TestTwinsCountTheirSharedBytesOnce(t *testing.T) {
+func TestTwinsCountTheirSharedBacklogOnce(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
-	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(4*mib))
+	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(8*mib)) // for the backlog, and two copies of an event for each twin
 	twins := make([]clientv3.WatchChan, 100)
 	inParallel(len(twins), func(i int) { twins[i] = w.Watch(t.Context(), "/k") })
-	revisions := fill(t, c.Client(), "/k", 4, 512*kib)
+	revisions := fill(t, c.Client(), "/k", 128, 16*kib)
 	for _, ch := range twins {
 		expect(t, ch, revisions...)
 	}

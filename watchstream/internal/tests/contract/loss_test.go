@@ -55,13 +55,93 @@ func compactedAtItsNextEvent(t *testing.T, opts []clientv3.OpOption, last func(*
 	}
 }
 
-func TestAPreviousValueThatWasCompactedIsAnError(t *testing.T) {
+// The stock client would have had the previous value of an event that is late only because of a pause.
+func TestAPreviousValueThatWasCompactedIsAnErrorOnlyAfterAPause(t *testing.T) {
 	overwrite := func(x *target) int64 { return x.put("/k", "third") }
-	compactedAtItsNextEvent(t, []clientv3.OpOption{clientv3.WithPrevKV()}, overwrite, func(x *target, ch clientv3.WatchChan, rev int64) {
-		resp := next(x.T, ch)
-		requireSame(x.T, rpctypes.ErrCompacted, resp.Err())
-		require.Equal(x, rev, resp.CompactRevision)
+	remove := func(x *target) int64 { return x.delete("/k") }
+	for name, last := range map[string]func(*target) int64{"put": overwrite, "delete": remove} {
+		t.Run(name, func(t *testing.T) {
+			compactedAtItsNextEvent(t, []clientv3.OpOption{clientv3.WithPrevKV()}, last, func(x *target, ch clientv3.WatchChan, rev int64) {
+				// An old etcd may skip a delete there, so no watch resumes at that revision.
+				if strings.Contains(x.Name(), "/disconnected/") && x.server != "etcd-3.4" {
+					expect(x.T, ch, rev)
+					return
+				}
+				resp := next(x.T, ch)
+				requireSame(x.T, rpctypes.ErrCompacted, resp.Err())
+				require.Equal(x, rev, resp.CompactRevision)
+			})
+		})
+	}
+}
+
+// aboutToPause returns a watch of /k that will be paused at its next event, and the revisions that it holds.
+func aboutToPause(t *testing.T, c *embedtest.Cluster, opts ...clientv3.OpOption) (w *watchstream.Watcher, ch clientv3.WatchChan, held []int64) {
+	_, w = connect(t, c, nil, watchstream.WithBacklogBudget(1))
+	ch = w.Watch(t.Context(), "/k", append(opts, clientv3.WithPrevKV())...)
+	for range 2 { // one for the channel, and one for the backlog
+		before := w.Stats().BacklogBytes
+		held = append(held, createAndDelete(t, c.Client(), "/k"))
+		eventually(t, "the response", func() bool { return w.Stats().BacklogBytes > before })
+	}
+	return w, ch, held
+}
+
+// createAndDelete does both in one revision, which etcd allows only in nested transactions.
+func createAndDelete(t *testing.T, kv clientv3.KV, key string) int64 {
+	t.Helper()
+	nested := func(op clientv3.Op) clientv3.Op { return clientv3.OpTxn(nil, []clientv3.Op{op}, nil) }
+	resp, err := kv.Txn(bounded(t)).Then(nested(clientv3.OpPut(key, "")), nested(clientv3.OpDelete(key))).Commit()
+	require.NoError(t, err)
+	return resp.Header.Revision
+}
+
+func TestAKeyThatLivesForOneRevisionOfAnOutageEndsNoWatch(t *testing.T) {
+	t.Parallel()
+	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		link := newLink(t, c.Member(0).Endpoint())
+		cli := m.client(t, configOf(t, c, embedtest.Via(link.Endpoint())))
+		all := cli.Watch(t.Context(), "/k", clientv3.WithPrevKV())
+		deletes := cli.Watch(t.Context(), "/k", clientv3.WithPrevKV(), clientv3.WithFilterPut())
+		link.Blackhole()
+		rev := createAndDelete(t, c.Client(), "/k")
+		link.Drop()
+		link.Heal()
+		expect(t, all, rev, rev)
+		expect(t, deletes, rev)
 	})
+}
+
+func TestAKeyThatLivesForOneRevisionOfAPauseEndsNoWatch(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	w, all, held := aboutToPause(t, c)
+	rev := createAndDelete(t, c.Client(), "/k")
+	awaitPaused(t, w)
+	expect(t, all, held[0], held[0], held[1], held[1], rev, rev)
+
+	w, deletes, held := aboutToPause(t, c, clientv3.WithFilterPut())
+	rev = createAndDelete(t, c.Client(), "/k")
+	awaitPaused(t, w)
+	expect(t, deletes, held[0], held[1], rev)
+}
+
+func TestAPausedWatchOfDeletesEndsIfAPreviousValueWasCompacted(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t)
+	w, ch, held := aboutToPause(t, c, clientv3.WithFilterPut())
+	put(t, c.Client(), "/k", "")
+	require.NoError(t, w.RequestProgress(t.Context())) // which takes its cursor past the put
+	eventually(t, "the cursor to move", func() bool {
+		return slices.Collect(w.Watches())[0].Revision > held[1]
+	})
+	_, err := c.Client().Delete(bounded(t), "/k")
+	require.NoError(t, err)
+	awaitPaused(t, w)
+	compact(t, c)
+	expect(t, ch, held...)
+	requireSame(t, rpctypes.ErrCompacted, ending(t, ch))
 }
 
 func TestADeleteAtTheCompactedRevisionIsNotSkipped(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -33,61 +32,52 @@ func drain(ch clientv3.WatchChan) {
 	}()
 }
 
-func TestKeysAndPrefixesUnderAWatchedPrefixAreOneWatcher(t *testing.T) {
-	for _, how := range []string{"automatically", "by the option"} {
-		t.Run(how, func(t *testing.T) {
-			c := embedtest.Start(t)
-			link := newLink(t, c.Member(0).Endpoint())
-			var opts []watchstream.Option
-			if how == "by the option" {
-				opts = append(opts, watchstream.WithSharedPrefix("/p/1", "/p/", "/p/"))
-			}
-			_, w := connect(t, c, via(link.Endpoint()), opts...)
-			if how == "automatically" {
-				drain(w.Watch(t.Context(), "/p/", clientv3.WithPrefix()))
-			}
-			ctx, cancel := context.WithCancel(t.Context())
-			keys, prefixes := make([]clientv3.WatchChan, 10_000), make([]clientv3.WatchChan, 1000)
-			inParallel(len(keys), func(i int) { keys[i] = w.Watch(ctx, fmt.Sprint("/p/", i, "/k")) })
-			inParallel(len(prefixes), func(i int) { prefixes[i] = w.Watch(ctx, fmt.Sprint("/p/", i, "/"), clientv3.WithPrefix()) })
-			last := w.Watch(t.Context(), "/p/last")
-			require.Equal(t, 1, c.Watchers())
+func TestKeysAndPrefixesUnderASharedPrefixAreOneWatcher(t *testing.T) {
+	c := embedtest.Start(t)
+	link := newLink(t, c.Member(0).Endpoint())
+	_, w := connect(t, c, via(link.Endpoint()), watchstream.WithSharedPrefix("/p/1", "/p/", "/p/"))
+	ctx, cancel := context.WithCancel(t.Context())
+	keys, prefixes := make([]clientv3.WatchChan, 10_000), make([]clientv3.WatchChan, 1000)
+	inParallel(len(keys), func(i int) { keys[i] = w.Watch(ctx, fmt.Sprint("/p/", i, "/k")) })
+	inParallel(len(prefixes), func(i int) { prefixes[i] = w.Watch(ctx, fmt.Sprint("/p/", i, "/"), clientv3.WithPrefix()) })
+	last := w.Watch(t.Context(), "/p/last")
+	require.Equal(t, 1, c.Watchers())
 
-			link.Drop()
-			first, second := put(t, c.Client(), "/p/7/k", ""), put(t, c.Client(), "/p/7/other", "")
-			expect(t, keys[7], first)
-			expect(t, prefixes[7], first, second)
-			expect(t, last, put(t, c.Client(), "/p/last", ""))
-			require.False(t, slices.ContainsFunc(slices.Concat(keys, prefixes), func(ch clientv3.WatchChan) bool { return len(ch) > 0 }))
-			require.NoError(t, c.WaitWatchers(bounded(t), 1))
+	link.Drop()
+	first, second := put(t, c.Client(), "/p/7/k", ""), put(t, c.Client(), "/p/7/other", "")
+	expect(t, keys[7], first)
+	expect(t, prefixes[7], first, second)
+	expect(t, last, put(t, c.Client(), "/p/last", ""))
+	require.False(t, slices.ContainsFunc(slices.Concat(keys, prefixes), func(ch clientv3.WatchChan) bool { return len(ch) > 0 }))
+	require.NoError(t, c.WaitWatchers(bounded(t), 1))
 
-			before := w.Stats().CancelsSent
-			cancel()
-			eventually(t, "the cancellations", func() bool { return w.Stats().Watches <= 2 })
-			expect(t, last, put(t, c.Client(), "/p/last", ""))
-			require.Equal(t, before, w.Stats().CancelsSent)
-		})
-	}
+	before := w.Stats().CancelsSent
+	cancel()
+	eventually(t, "the cancellations", func() bool { return w.Stats().Watches == 1 })
+	expect(t, last, put(t, c.Client(), "/p/last", ""))
+	require.Equal(t, before, w.Stats().CancelsSent)
 }
 
-func TestAWatchRidesOnlyOnAFeedThatHasAllItNeeds(t *testing.T) {
+func TestAWatchRidesOnlyOnASharedPrefixThatHasAllItNeeds(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
 	type options = []clientv3.OpOption
 	for name, tc := range map[string]struct {
+		prefix      string
 		wide, inner options
 		feeds       int
 	}{
-		"a filter of its own":           {nil, options{clientv3.WithFilterPut()}, 1},
-		"the same filter":               {options{clientv3.WithFilterPut()}, options{clientv3.WithFilterPut()}, 1},
-		"what the feed filters out":     {options{clientv3.WithFilterPut()}, nil, 2},
-		"previous values that it has":   {options{clientv3.WithPrevKV()}, options{clientv3.WithPrevKV()}, 1},
-		"previous values that it lacks": {nil, options{clientv3.WithPrevKV()}, 2},
-		"periodic progress":             {options{clientv3.WithProgressNotify()}, options{clientv3.WithProgressNotify()}, 2},
-		"a range that sticks out":       {nil, options{clientv3.WithRange("/q")}, 2},
-		"a range without an end":        {nil, options{clientv3.WithFromKey()}, 2},
+		"a prefix that is not shared":   {"/other/", nil, nil, 2},
+		"a filter of its own":           {"/p/", nil, options{clientv3.WithFilterPut()}, 1},
+		"what the wide one filters out": {"/p/", options{clientv3.WithFilterPut()}, nil, 1},
+		"previous values that it has":   {"/p/", options{clientv3.WithPrevKV()}, options{clientv3.WithPrevKV()}, 1},
+		"previous values to spare":      {"/p/", options{clientv3.WithPrevKV()}, nil, 1},
+		"previous values that it lacks": {"/p/", nil, options{clientv3.WithPrevKV()}, 2},
+		"periodic progress":             {"/p/", nil, options{clientv3.WithProgressNotify()}, 2},
+		"a range that sticks out":       {"/p/", nil, options{clientv3.WithRange("/q")}, 2},
+		"a range without an end":        {"/p/", nil, options{clientv3.WithFromKey()}, 2},
 	} {
-		_, w := connect(t, c, nil)
+		_, w := connect(t, c, nil, watchstream.WithSharedPrefix(tc.prefix))
 		w.Watch(t.Context(), "/p/", append(tc.wide, clientv3.WithPrefix())...)
 		w.Watch(t.Context(), "/p/k", tc.inner...)
 		require.Equal(t, tc.feeds, w.Stats().Feeds, name)
@@ -96,47 +86,6 @@ func TestAWatchRidesOnlyOnAFeedThatHasAllItNeeds(t *testing.T) {
 	w.Watch(t.Context(), "/p/", clientv3.WithPrefix())
 	w.Watch(t.Context(), "/p/k")
 	require.Equal(t, 2, w.Stats().Feeds)
-}
-
-func TestRidersOutliveTheWideWatchOnFeedsOfTheirOwn(t *testing.T) {
-	t.Parallel()
-	c := embedtest.Start(t)
-	var tap wiretap
-	_, w := connect(t, c, []embedtest.ClientOption{tap.option})
-	ctx, endWide := context.WithCancel(t.Context())
-	drain(w.Watch(ctx, "/p/", clientv3.WithPrefix()))
-	a, b := w.Watch(t.Context(), "/p/a"), w.Watch(t.Context(), "/p/b")
-
-	revisions := fill(t, c.Client(), "/p/a", 5, 0)
-	compact(t, c)
-	endWide()
-	for w.Stats().Feeds != 2 {
-		revisions = append(revisions, put(t, c.Client(), "/p/a", ""))
-		require.Less(t, len(revisions), 20_000, "they were never handed over")
-	}
-	expect(t, a, revisions...)
-	eventually(t, "the server to drop the wide feed", func() bool {
-		tap.valueBytes.Store(0)
-		put(t, c.Client(), "/p/busy", "which nobody wants")
-		expect(t, b, put(t, c.Client(), "/p/b", ""))
-		return tap.valueBytes.Load() == 0
-	})
-	require.Equal(t, 2, w.Stats().Feeds)
-}
-
-func TestOlderWatchesBoardOnlyAWideWatchThatLasts(t *testing.T) {
-	t.Parallel()
-	c := embedtest.Start(t)
-	for refresh, feeds := range map[time.Duration]int{0: 2, 100 * time.Millisecond: 1} {
-		_, w := connect(t, c, nil, watchstream.WithCursorRefresh(refresh), watchstream.WithStallTimeout(0))
-		narrow := w.Watch(t.Context(), "/p/k")
-		drain(w.Watch(t.Context(), "/p/", clientv3.WithPrefix()))
-		require.NoError(t, w.RequestProgress(t.Context()))
-		next(t, narrow)
-		awaitFeeds(t, w, feeds)
-		expect(t, narrow, put(t, c.Client(), "/p/k", ""))
-		require.Equal(t, feeds, w.Stats().Feeds)
-	}
 }
 
 func TestASharedPrefixIsKeptOnlyWhileAWatchLiesUnderIt(t *testing.T) {
@@ -178,7 +127,7 @@ func TestARidersPermissionIsCheckedAndIsItsOwn(t *testing.T) {
 	c := embedtest.Start(t, embedtest.WithAuth())
 	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/p/"))
 	link := newLink(t, c.Member(0).Endpoint())
-	_, w := connect(t, c, append(via(link.Endpoint()), embedtest.AsUser("user", "password")))
+	_, w := connect(t, c, append(via(link.Endpoint()), embedtest.AsUser("user", "password")), watchstream.WithSharedPrefix("/p/"))
 	wide, early := w.Watch(t.Context(), "/p/", clientv3.WithPrefix()), w.Watch(t.Context(), "/p/kept")
 	_, err := c.Client().RoleRevokePermission(bounded(t), "user", "/p/", "/p0")
 	require.NoError(t, err)
@@ -217,10 +166,10 @@ func TestWhatEndsOrPausesOneWatchUnderAPrefixLeavesTheOthers(t *testing.T) {
 	expect(t, slow, put(t, c.Client(), "/p/slow", ""))
 }
 
-func TestWatchesThatAreNotIdenticalMayWriteToTheirBytes(t *testing.T) {
+func TestRidersMayWriteToTheirBytes(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
-	_, w := connect(t, c, nil)
+	_, w := connect(t, c, nil, watchstream.WithSharedPrefix("/p/"))
 	put(t, c.Client(), "/p/k", "old")
 	watches := []clientv3.WatchChan{
 		w.Watch(t.Context(), "/p/", clientv3.WithPrefix(), clientv3.WithPrevKV()),

@@ -2,6 +2,8 @@ package contract
 
 import (
 	"context"
+	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -101,16 +103,50 @@ func TestOnlyIdenticalWatchesOfOneKeyShare(t *testing.T) {
 	require.Zero(t, w.Stats().CancelsSent)
 }
 
-func TestSharedBytesAreClipped(t *testing.T) {
+func TestAppendingToAKeyOrValueOverwritesNothing(t *testing.T) {
 	eachTarget(t, []string{"ours"}, nil, func(x *target) {
 		x.put("/k", "old")
 		ch := x.watch("/k", clientv3.WithPrevKV())
 		x.put("/k", "new")
 		ev := events(x.T, ch, 1)[0]
 		for _, b := range [][]byte{ev.Kv.Key, ev.Kv.Value, ev.PrevKv.Key, ev.PrevKv.Value} {
-			require.Equal(x, len(b), cap(b))
+			_ = append(b, '!')
+		}
+		require.Equal(x, "/k new /k old", fmt.Sprintf("%s %s %s %s", ev.Kv.Key, ev.Kv.Value, ev.PrevKv.Key, ev.PrevKv.Value))
+	})
+}
+
+func TestEveryWatchMayWipeTheSecretThatItIsGiven(t *testing.T) {
+	keep(t, except{"stock/inprocess": "the stock client gives all in-process watches one KeyValue"}, func(x *target) {
+		watches := make([]clientv3.WatchChan, 50)
+		for i := range watches {
+			watches[i] = x.watch("/k")
+		}
+		secrets := []string{"short", strings.Repeat("long", kib), "in the backlog"}
+		for _, secret := range secrets {
+			x.put("/k", secret)
+		}
+		for _, ch := range watches {
+			for i, ev := range events(x.T, ch, len(secrets)) {
+				require.Equal(x, "/k "+secrets[i], fmt.Sprintf("%s %s", ev.Kv.Key, ev.Kv.Value))
+				clear(ev.Kv.Key)
+				clear(ev.Kv.Value)
+			}
 		}
 	})
+}
+
+func TestTheBudgetCountsEachUnreadCopyOnce(t *testing.T) {
+	t.Parallel()
+	const twins, size = 10, 100 * kib
+	c := embedtest.Start(t)
+	_, w := connect(t, c, nil)
+	for range twins {
+		w.Watch(t.Context(), "/k")
+	}
+	fill(t, c.Client(), "/k", 1, size)
+	eventually(t, "the copies to be counted", func() bool { return w.Stats().BacklogBytes >= twins*size })
+	require.Less(t, w.Stats().BacklogBytes, int64((twins+1)*size))
 }
 
 func TestWithoutSharingEveryWatchHasItsOwnWatcherAndBytes(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
@@ -100,6 +101,9 @@ const joinsTheDead = "grpc-proxy may attach the second watch to the first just a
 
 var onlyOurs = []string{"ours", "twins", "riders"}
 
+// ridersPrefix is the shared prefix of the client "riders". The tests keep their keys under it.
+const ridersPrefix = "/"
+
 var takesRiders = map[string]bool{"inprocess": true, "tcp": true, "etcd-3.5": true}
 
 // keep runs test on every server, with the stock client and with ours.
@@ -135,17 +139,21 @@ func newTarget(t *testing.T, s server, client string) *target {
 	if s.proxied {
 		x.endpoint = proxy.Start(t, []string{x.endpoint}, serve.ProxyConfig{}).Endpoint
 	}
+	var opts []watchstream.Option
+	if client == "riders" {
+		opts = append(opts, watchstream.WithSharedPrefix(ridersPrefix))
+	}
 	switch {
 	case x.endpoint != "":
 		x.link = newLink(t, x.endpoint)
 		x.cli = dial(t, clientv3.Config{Endpoints: []string{x.link.Endpoint()}})
 		if client != "stock" {
-			x.ours = install(t, x.cli)
+			x.ours = install(t, x.cli, opts...)
 		}
 	case client == "stock":
 		x.cli = x.cluster.InProcessClient()
 	default:
-		x.cli = inprocess.NewClient(x.cluster.Member(0).Server())
+		x.cli = inprocess.NewClient(x.cluster.Member(0).Server(), opts...)
 		x.ours = x.cli.Watcher.(*watchstream.Watcher)
 		t.Cleanup(func() { _ = x.cli.Close() })
 	}
@@ -167,7 +175,8 @@ func dial(t *testing.T, cfg clientv3.Config) *clientv3.Client {
 }
 
 // twinning opens a twin before every watch, so that each is a joiner. The twin
-// defaces whatever it is entitled to. If wide is set it watches all keys, so that each is a rider.
+// defaces whatever it is entitled to. If wide is set it watches all of ridersPrefix, and so
+// gets the events of every rider.
 type twinning struct {
 	clientv3.Watcher
 	wide  bool
@@ -179,7 +188,7 @@ type twinning struct {
 func (w *twinning) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
 	twinKey, twinOpts := key, opts
 	if w.wide {
-		twinKey, twinOpts = "", []clientv3.OpOption{clientv3.WithPrefix(), clientv3.WithPrevKV()}
+		twinKey, twinOpts = ridersPrefix, []clientv3.OpOption{clientv3.WithPrefix(), clientv3.WithPrevKV()}
 	}
 	twin := w.Watcher.Watch(ctx, twinKey, twinOpts...)
 	w.closing.Lock()
@@ -202,10 +211,13 @@ func (w *twinning) Close() error {
 func deface(resp *clientv3.WatchResponse) {
 	resp.Header.Revision = -1
 	for i, ev := range resp.Events {
-		ev.Type, ev.Kv.ModRevision = -1, -1
-		ev.Kv.Key, ev.Kv.Value = append(ev.Kv.Key, '!'), nil
-		if ev.PrevKv != nil {
-			ev.PrevKv.Value = nil
+		ev.Type = -1
+		for _, kv := range []*mvccpb.KeyValue{ev.Kv, ev.PrevKv} {
+			if kv != nil {
+				clear(kv.Key)
+				clear(kv.Value)
+				kv.ModRevision, kv.Key, kv.Value = -1, append(kv.Key, '!'), nil
+			}
 		}
 		resp.Events[i] = nil
 	}

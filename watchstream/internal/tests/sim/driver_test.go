@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"fmt"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -89,6 +90,7 @@ func (d *driver) take() bool {
 	d.awake = false
 	requests := d.stream.Take(nil)
 	for _, r := range requests {
+		d.sim.record(func() string { return fmt.Sprintf("to member %d: %+v", d.conn.member, r) })
 		d.conn.accept(r.Proto())
 	}
 	d.awake, d.ticking = d.awake || len(requests) > 0, d.stream.NeedsTick() || d.ticking
@@ -118,6 +120,7 @@ func (d *driver) receive() bool {
 	}
 	r := c.responses[0]
 	c.responses = c.responses[1:]
+	d.sim.record(func() string { return fmt.Sprintf("from member %d: %v", c.member, r) })
 	if r.Created {
 		c.unanswered--
 	}

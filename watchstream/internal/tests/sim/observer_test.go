@@ -25,7 +25,9 @@ type observer struct {
 
 	opened, over bool
 	// paused is set after it refused a batch, and full after it refused progress.
-	paused, full, wasPaused bool
+	paused, full bool
+	// refusedAt is the revision at which it last refused an event that had its previous value.
+	refusedAt int64
 	// stuck makes it refuse every batch.
 	stuck bool
 	// lost is the first revision that a rollback has just taken away, or 0.
@@ -73,12 +75,15 @@ func (o *observer) Open(h wire.Header) {
 func (o *observer) Deliver(b *batch.Batch, from int) bool {
 	o.checkActive()
 	if o.stuck || (o.sim.faulty && o.sim.chance(o.sim.pauseRate)) {
-		o.paused, o.wasPaused = true, true
+		o.paused = true
+		if ev := b.Events[from]; ev.PrevKv != nil {
+			o.refusedAt = ev.Kv.ModRevision
+		}
 		o.sim.reached["pause"]++
 		return false
 	}
 	got := b.Events[from:]
-	if b.Borrowed {
+	if b.NoPrevKV { // which only a rider's batch is
 		o.sim.reached["ride"]++
 	}
 	if o.vague {
@@ -89,7 +94,7 @@ func (o *observer) Deliver(b *batch.Batch, from int) bool {
 	want := o.sim.store.between(o.spec, o.has, last)
 	for _, ev := range got {
 		o.check(o.spec.PrevKV || ev.PrevKv == nil || b.NoPrevKV, "got a previous value that it did not ask for")
-		o.check(!o.spec.PrevKV || ev.PrevKv != nil || o.revision > 0 && !o.wasPaused, "got %v without its previous value", ev)
+		o.check(!o.spec.PrevKV || ev.PrevKv != nil || ev.Kv.ModRevision != o.refusedAt, "got %v without its previous value, because of a pause", ev)
 	}
 	o.check(slices.EqualFunc(got, want, func(a, b *mvccpb.Event) bool { return a.Kv == b.Kv }), "got events %v, want %v", got, want)
 	o.has, o.lastEvent = last, last

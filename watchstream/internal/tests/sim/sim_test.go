@@ -65,11 +65,30 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
+func TestASeedGivesTheSameTranscriptTwice(t *testing.T) {
+	transcript := func(seed uint64) []string {
+		s := newSim(t, seed, make(map[string]int))
+		var lines []string
+		s.transcript = &lines
+		s.run()
+		return lines
+	}
+	seeds := []uint64{118, 382, 767, 775, 1199, 1405, 2678} // these are sensitive to the order of heirs
+	for seed := range uint64(100) {
+		seeds = append(seeds, seed)
+	}
+	for _, seed := range seeds {
+		require.Equal(t, transcript(seed), transcript(seed), "seed %d", seed)
+	}
+}
+
 type sim struct {
 	t       testing.TB
 	seed    uint64
 	rng     *rand.Rand
 	reached map[string]int
+	// transcript, if set, gets a line for each request and response.
+	transcript *[]string
 
 	// What kind of run this is.
 	dialects               []wire.Dialect // by member
@@ -108,7 +127,7 @@ func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
 	s.store = &store{id: 1, rev: 1, applied: slices.Repeat([]int64{1}, len(s.dialects))}
 	s.config = engine.Config{Share: s.chance(85), HasPassword: true, Checkpoints: seed%2 == 0, Rest: s.interrupt}
 	s.config.Slice = pick(s, []int{1, 3, 256})
-	s.config.SharedPrefixes = pick(s, [][]wire.Spec{nil, nil, {{Key: "a", End: "r"}}, {{Key: "a", End: "zz"}, {Key: "a", End: "c"}}})
+	s.config.SharedPrefixes = pick(s, [][]wire.Spec{nil, {{Key: "a", End: "d"}}, {{Key: "a", End: "r"}}, {{Key: "a", End: "zz"}, {Key: "a", End: "c"}}})
 	s.config.PrefixDenied = func(string) { s.reached["denied"]++ }
 	s.newEngine()
 	s.startHealth()
@@ -118,6 +137,12 @@ func newSim(t testing.TB, seed uint64, reached map[string]int) *sim {
 func pick[T any](s *sim, from []T) T { return from[s.rng.IntN(len(from))] }
 
 func (s *sim) chance(percent int) bool { return s.rng.IntN(100) < percent }
+
+func (s *sim) record(line func() string) {
+	if s.transcript != nil {
+		*s.transcript = append(*s.transcript, line())
+	}
+}
 
 func (s *sim) honest() bool { return s.dialects[0] == wire.Etcd }
 
@@ -507,7 +532,7 @@ func (s *sim) checkServerWatches() {
 			wanted := func(o *observer) bool { return o.spec.Key == w.spec.Key && o.spec.End == w.spec.End }
 			shared := slices.Contains(s.config.SharedPrefixes, wire.Spec{Key: w.spec.Key, End: w.spec.End})
 			if !shared && !slices.ContainsFunc(s.active(), wanted) && s.honest() && !s.failed {
-				s.failf("the server still has %+v, for its riders", w.spec)
+				s.failf("the server still has %+v, which nobody watches", w.spec)
 			}
 		}
 	}

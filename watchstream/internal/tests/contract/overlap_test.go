@@ -2,6 +2,7 @@ package contract
 
 import (
 	"context"
+	"fmt"
 	"testing"
 	"time"
 
@@ -9,6 +10,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream/internal/tests/proxy"
+	"github.com/watchstream/etcdwatch/watchstream/serve"
 )
 
 // inTurn runs a subtest for the stock client and one for ours, each with a cluster of its own.
@@ -91,5 +94,33 @@ func TestEndingAWideWatchThatIsTooBusyForItsLinkStopsItsEvents(t *testing.T) {
 		got := x.tap.valueBytes.Load() / size
 		t.Logf("%d values came", got)
 		require.LessOrEqual(t, got, int64(writes), "values came that were written after the watch had ended")
+	})
+}
+
+func TestQuietKeysOutliveABusyPrefixThatFallsBehindAndIsCompacted(t *testing.T) {
+	sideBySide(t, []string{"stock", "ours", watchproxy}, func(t *testing.T, client string) {
+		c := embedtest.Start(t)
+		link := newLink(t, c.Member(0).Endpoint())
+		m, endpoint := byStock, link.Endpoint()
+		switch client {
+		case "ours":
+			m = byNew
+		case watchproxy:
+			endpoint = proxy.Start(t, []string{endpoint}, serve.ProxyConfig{}).Endpoint
+		}
+		cli := m.client(t, configOf(t, c, embedtest.Via(endpoint)))
+		drain(cli.Watch(t.Context(), "/p/", clientv3.WithPrefix()))
+		quiet := make([]clientv3.WatchChan, 5)
+		for i := range quiet {
+			quiet[i] = cli.Watch(t.Context(), fmt.Sprint("/p/quiet", i))
+		}
+
+		link.Blackhole()
+		flood(t, c.Client(), "/p/busy", 600, 4*kib)
+		compact(t, c)
+		link.Heal()
+		for i, ch := range quiet {
+			expect(t, ch, put(t, c.Client(), fmt.Sprint("/p/quiet", i), ""))
+		}
 	})
 }
