@@ -7,7 +7,7 @@ import (
 	"runtime"
 	"sync"
 	"testing"
-	"time"
+	"testing/synctest"
 	"weak"
 
 	"github.com/stretchr/testify/assert"
@@ -55,92 +55,101 @@ func randomWatch(rng *rand.Rand) (string, []clientv3.OpOption) {
 	return randomKey(rng), opts
 }
 
-func TestTheStockClientOnRealEtcdIsClean(t *testing.T) {
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	cli := c.Client()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	var readers, workers sync.WaitGroup
-	defer readers.Wait()
-	defer cancel()
-	h, err := history.New(ctx, cli, "p/")
-	require.NoError(t, err)
-	open := func(ctx context.Context, key string, opts ...clientv3.OpOption) {
-		w := h.Watch(ctx, cli, key, opts...)
-		readers.Go(func() { _ = w.Drain() })
+func TestLoadTheStockClientOnRealEtcdIsClean(t *testing.T) {
+	if testing.Short() {
+		t.Skip("a load test")
 	}
-	open(ctx, "p/", clientv3.WithPrefix(), clientv3.WithPrevKV())
-	open(ctx, "p/5", clientv3.WithFromKey(), clientv3.WithPrevKV())
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		cli := c.Client()
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		var readers, workers sync.WaitGroup
+		defer readers.Wait()
+		defer cancel()
+		h, err := history.New(ctx, cli, "p/")
+		require.NoError(t, err)
+		open := func(ctx context.Context, key string, opts ...clientv3.OpOption) {
+			w := h.Watch(ctx, cli, key, opts...)
+			readers.Go(func() { _ = w.Drain() })
+		}
+		open(ctx, "p/", clientv3.WithPrefix(), clientv3.WithPrevKV())
+		open(ctx, "p/5", clientv3.WithFromKey(), clientv3.WithPrevKV())
 
-	for seed := range uint64(4) {
-		workers.Go(func() {
-			rng := rand.New(rand.NewPCG(seed, seed))
-			for i := range 150 {
-				kv := clientv3.KV(cli)
-				if i%10 == 0 {
-					kv = timingOut{cli, rng.IntN(2) == 0}
-				}
-				_, _ = h.KV(kv).Do(ctx, randomWrite(rng)) // a failed write is part of the run
-				if i%5 == 0 {
-					watchCtx, cancel := context.WithCancel(ctx)
-					key, opts := randomWatch(rng)
-					open(watchCtx, key, opts...)
-					if i%2 == 0 {
-						cancel()
+		for seed := range uint64(4) {
+			workers.Go(func() {
+				rng := rand.New(rand.NewPCG(seed, seed))
+				for i := range 150 {
+					kv := clientv3.KV(cli)
+					if i%10 == 0 {
+						kv = timingOut{cli, rng.IntN(2) == 0}
 					}
-					t.Cleanup(cancel)
+					_, _ = h.KV(kv).Do(ctx, randomWrite(rng)) // a failed write is part of the run
+					if i%5 == 0 {
+						watchCtx, cancel := context.WithCancel(ctx)
+						key, opts := randomWatch(rng)
+						open(watchCtx, key, opts...)
+						if i%2 == 0 {
+							cancel()
+						}
+						t.Cleanup(cancel)
+					}
+					if i%50 == 0 {
+						assert.NoError(t, h.Sync(ctx))
+					}
 				}
-				if i%50 == 0 {
-					assert.NoError(t, h.Sync(ctx))
-				}
-			}
-		})
-	}
-	workers.Wait()
-	_, err = cli.Put(ctx, "somebody else's", "v")
-	require.NoError(t, err)
-	// Wait waits only for keys under the prefix, so one of those must follow.
-	_, err = h.KV(cli).Put(ctx, "p/z", "v")
-	require.NoError(t, err)
+			})
+		}
+		workers.Wait()
+		_, err = cli.Put(ctx, "somebody else's", "v")
+		require.NoError(t, err)
+		// Wait waits only for keys under the prefix, so one of those must follow.
+		_, err = h.KV(cli).Put(ctx, "p/z", "v")
+		require.NoError(t, err)
 
-	require.NoError(t, h.Wait(ctx))
-	report := h.Report()
-	require.Equal(t, 122, report.Watches)
-	require.Greater(t, report.Events, 1000)
-	require.Equal(t, 1, report.Unverified, "the open-ended watch sees one key outside the prefix")
+		require.NoError(t, h.Wait(ctx))
+		report := h.Report()
+		require.Equal(t, 122, report.Watches)
+		require.Greater(t, report.Events, 1000)
+		require.Equal(t, 1, report.Unverified, "the open-ended watch sees one key outside the prefix")
+	})
 }
 
 func TestRealProgressNoticesAreHonest(t *testing.T) {
-	r := newRun(t, history.WithStrictOpening())
-	cli := r.cluster.Client()
-	w := r.Watch(t.Context(), cli, "p/a")
-	for range 5 {
-		r.put("p/a")
-		r.put("p/b")
-		w.Record(<-w.Chan())
-		require.NoError(t, cli.RequestProgress(t.Context()))
-		notice := <-w.Chan()
-		require.True(t, notice.IsProgressNotify())
-		w.Record(notice)
-	}
-	require.Empty(t, r.verdict())
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(t, history.WithStrictOpening())
+		cli := r.cluster.Client()
+		w := r.Watch(t.Context(), cli, "p/a")
+		for range 5 {
+			r.put("p/a")
+			r.put("p/b")
+			w.Record(<-w.Chan())
+			require.NoError(t, cli.RequestProgress(t.Context()))
+			notice := <-w.Chan()
+			require.True(t, notice.IsProgressNotify())
+			w.Record(notice)
+		}
+		require.Empty(t, r.verdict())
+	})
 }
 
 func TestWaitReportsAWatchBehindABlackHole(t *testing.T) {
-	r := newRun(t)
-	link, err := r.cluster.Member(0).NewLink()
-	require.NoError(t, err)
-	cli, err := r.cluster.NewClient(embedtest.Via(link.Endpoint()))
-	require.NoError(t, err)
-	w := r.Watch(t.Context(), cli, "p/a")
-	link.Blackhole()
-	r.put("p/a")
-	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
-	defer cancel()
-	require.ErrorContains(t, r.Wait(ctx), "1 lost")
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(t)
+		link, err := r.cluster.Member(0).NewLink()
+		require.NoError(t, err)
+		cli, err := r.cluster.NewClient(embedtest.Via(link.Endpoint()))
+		require.NoError(t, err)
+		w := r.Watch(t.Context(), cli, "p/a")
+		link.Blackhole()
+		r.put("p/a")
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		require.ErrorContains(t, r.Wait(ctx), "1 lost")
 
-	link.Heal()
-	w.Record(<-w.Chan())
-	require.Empty(t, r.verdict(), "it came after all")
+		link.Heal()
+		w.Record(<-w.Chan())
+		require.Empty(t, r.verdict(), "it came after all")
+	})
 }
 
 // afterGet calls then once each read has been answered.
@@ -182,17 +191,19 @@ func (kv hanging) Do(ctx context.Context, _ clientv3.Op) (clientv3.OpResponse, e
 }
 
 func TestWaitDoesNotPassARunThatItCouldNotCheck(t *testing.T) {
-	r := newRun(t)
-	begun := make(chan struct{})
-	go func() { _, _ = r.KV(hanging{begun: begun}).Put(t.Context(), "p/a", "v") }()
-	<-begun
-	r.put("p/b")
-	ctx, cancel := context.WithCancel(t.Context())
-	cancel()
-	require.ErrorContains(t, r.Wait(ctx), "a write has not returned")
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(t)
+		begun := make(chan struct{})
+		go func() { _, _ = r.KV(hanging{begun: begun}).Put(t.Context(), "p/a", "v") }()
+		<-begun
+		r.put("p/b")
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		require.ErrorContains(t, r.Wait(ctx), "a write has not returned")
 
-	require.NoError(t, r.cluster.Client().Close())
-	require.ErrorContains(t, r.Wait(ctx), "read the store's revision")
+		require.NoError(t, r.cluster.Client().Close())
+		require.ErrorContains(t, r.Wait(ctx), "read the store's revision")
+	})
 }
 
 func TestForgetLetsGoOfFinishedWatches(t *testing.T) {
