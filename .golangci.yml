@@ -23,7 +23,7 @@ linters:
         everywhere:
           deny:
             - pkg: unsafe
-              desc: the project uses no unsafe
+              desc: unsafe is allowed only in embedtest/internal/bubble
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -3,6 +3,7 @@ package embedtest_test
 import (
 	"crypto/tls"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -19,22 +20,24 @@ func TestAUserReachesOnlyItsPrefix(t *testing.T) {
 	for name, opt := range map[string]embedtest.Option{"simple": embedtest.WithAuth(), "jwt": embedtest.WithJWT(time.Minute)} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := embedtest.Start(t, opt)
-			ctx := within(t, patience)
-			require.NoError(t, c.AddUser(ctx, "app", "secret", "app/"))
-			require.ErrorContains(t, c.AddUser(ctx, "app", "secret", "other/"), "already exists")
-			require.ErrorContains(t, c.AddUser(ctx, "nobody", "", "x"), "needs a name and a password")
+			synctest.Test(t, func(t *testing.T) {
+				c := embedtest.Start(t, opt)
+				ctx := within(t, patience)
+				require.NoError(t, c.AddUser(ctx, "app", "secret", "app/"))
+				require.ErrorContains(t, c.AddUser(ctx, "app", "secret", "other/"), "already exists")
+				require.ErrorContains(t, c.AddUser(ctx, "nobody", "", "x"), "needs a name and a password")
 
-			cli := newClient(t, c, embedtest.AsUser("app", "secret"))
-			put(t, cli, "app/k")
-			_, err := cli.Get(ctx, "other/k")
-			require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
-			put(t, c.Client(), "other/k")
+				cli := newClient(t, c, embedtest.AsUser("app", "secret"))
+				put(t, cli, "app/k")
+				_, err := cli.Get(ctx, "other/k")
+				require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
+				put(t, c.Client(), "other/k")
 
-			_, err = c.NewClient(embedtest.AsUser("app", "wrong"))
-			require.ErrorIs(t, err, rpctypes.ErrAuthFailed)
-			_, err = c.InProcessClient().Get(c.Member(0).Server().AuthStore().WithRoot(ctx), "other/k")
-			require.NoError(t, err)
+				_, err = c.NewClient(embedtest.AsUser("app", "wrong"))
+				require.ErrorIs(t, err, rpctypes.ErrAuthFailed)
+				_, err = c.InProcessClient().Get(c.Member(0).Server().AuthStore().WithRoot(ctx), "other/k")
+				require.NoError(t, err)
+			})
 		})
 	}
 }
@@ -46,18 +49,23 @@ func TestAddUserNeedsAuth(t *testing.T) {
 
 func TestTokensExpire(t *testing.T) {
 	t.Parallel()
-	const ttl = 2 * time.Second
+	const ttl = time.Minute
 	for name, opt := range map[string]embedtest.Option{"simple": embedtest.WithSimpleTokens(ttl), "jwt": embedtest.WithJWT(ttl)} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := embedtest.Start(t, opt)
-			login, err := c.Client().Authenticate(within(t, patience), embedtest.RootUser, embedtest.RootPassword)
-			require.NoError(t, err)
-			ctx := metadata.NewIncomingContext(t.Context(), metadata.Pairs(rpctypes.TokenFieldNameGRPC, login.Token))
-			expired := func() bool { return second(c.Member(0).Server().AuthInfoFromCtx(ctx)) != nil }
-			require.False(t, expired())
-			// Each look renews a simple token, so look less often than it lasts.
-			require.Eventually(t, expired, patience, 2*ttl)
+			synctest.Test(t, func(t *testing.T) {
+				c := embedtest.Start(t, opt)
+				login, err := c.Client().Authenticate(within(t, patience), embedtest.RootUser, embedtest.RootPassword)
+				require.NoError(t, err)
+				ctx := metadata.NewIncomingContext(t.Context(), metadata.Pairs(rpctypes.TokenFieldNameGRPC, login.Token))
+				expired := func() bool { return second(c.Member(0).Server().AuthInfoFromCtx(ctx)) != nil }
+				require.False(t, expired())
+				time.Sleep(ttl - 2*time.Second)
+				require.False(t, expired())
+				// That look renewed a simple token, and etcd looks for old ones once a second.
+				time.Sleep(ttl + 2*time.Second)
+				require.True(t, expired())
+			})
 		})
 	}
 }

@@ -42,7 +42,14 @@ func reconnectQuickly(cfg *clientv3.Config) {
 // Client returns the cluster's shared TCP client, for a test's writes and
 // reads. It reconnects quickly after a restart. It spreads requests over all
 // voting members, so with one partitioned or lagging, write [Via] another.
-func (c *Cluster) Client() *clientv3.Client { return c.client }
+//
+// It panics on the other side of a synctest bubble's edge from the cluster.
+func (c *Cluster) Client() *clientv3.Client {
+	if err := checkSide(c.virtual); err != nil {
+		panic(failed("use the cluster", err))
+	}
+	return c.client
+}
 
 // logInAgain gives the shared client a token of the newly founded cluster. A
 // simple token names a log index, and a server makes a request wait until its
@@ -76,8 +83,8 @@ func (c *Cluster) ClientConfig() clientv3.Config {
 }
 
 func (c *Cluster) newClient(opts ...ClientOption) (*clientv3.Client, error) {
-	if c.ctx.Err() != nil {
-		return nil, errClosed
+	if err := c.usable(); err != nil {
+		return nil, err
 	}
 	cfg := c.ClientConfig()
 	for _, opt := range opts {

@@ -170,8 +170,22 @@ func (c *Cluster) all() []*Member {
 
 func (c *Cluster) voters() []*Member { return c.all()[:c.opts.members] }
 
+// usable returns an error if the cluster is closed, or on the other side of a bubble's edge.
+func (c *Cluster) usable() error {
+	if err := checkSide(c.virtual); err != nil {
+		return err
+	}
+	if c.ctx.Err() != nil {
+		return errClosed
+	}
+	return nil
+}
+
 // change runs f as the only one that starts or stops members.
 func (c *Cluster) change(ctx context.Context, f func() error) error {
+	if err := checkSide(c.virtual); err != nil {
+		return err
+	}
 	c.lifecycle.Lock()
 	defer c.lifecycle.Unlock()
 	if c.ctx.Err() != nil {

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -33,7 +34,7 @@ func within(t *testing.T, d time.Duration) context.Context {
 
 func eventually(t *testing.T, what string, condition func() bool) {
 	t.Helper()
-	require.Eventually(t, condition, patience, 2*time.Millisecond, what)
+	require.Eventually(t, condition, patience, 10*time.Millisecond, what)
 }
 
 func newClient(t *testing.T, c *embedtest.Cluster, opts ...embedtest.ClientOption) *clientv3.Client {
@@ -176,7 +177,10 @@ func TestAClosedClusterSaysSo(t *testing.T) {
 
 func second[T any](_ T, err error) error { return err }
 
-func TestCloseEndsAStockClientWedgedByACancelStorm(t *testing.T) {
+func TestLoadCloseEndsAStockClientWedgedByACancelStorm(t *testing.T) {
+	if testing.Short() {
+		t.Skip("a load test")
+	}
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 	c := embedtest.Start(t)
 	cli := c.InProcessClient()
@@ -206,11 +210,13 @@ func (w stuckWatcher) Close() error {
 
 func TestCloseNamesAClientThatWillNotClose(t *testing.T) {
 	t.Parallel()
-	c, err := embedtest.New()
-	require.NoError(t, err)
-	newClient(t, c).Watcher = stuckWatcher{release: t.Context().Done()}
-	require.ErrorContains(t, c.Close(), "a TCP client did not close")
-	require.NoDirExists(t, c.Member(0).Server().Cfg.DataDir)
+	synctest.Test(t, func(t *testing.T) {
+		c, err := embedtest.New()
+		require.NoError(t, err)
+		newClient(t, c).Watcher = stuckWatcher{release: t.Context().Done()}
+		require.ErrorContains(t, c.Close(), "a TCP client did not close")
+		require.NoDirExists(t, c.Member(0).Server().Cfg.DataDir)
+	})
 }
 
 func BenchmarkStartAndClose(b *testing.B) {

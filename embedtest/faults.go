@@ -28,7 +28,7 @@ func (m *Member) Mute() {
 // HoldStore does to the member what a defragmentation does, until [Member.Heal].
 // It applies no entry, and answers no call that needs its store. It still passes
 // writes on to the leader, renews leases and answers health checks. A leader
-// first hands over to another member if it can.
+// first hands over to another member if it can, and otherwise goes on applying.
 func (m *Member) HoldStore() {
 	m.handOver()
 	m.faults.update(func(f *memberFaults) { f.storeHeld = true })

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/etcdhttp"
@@ -33,6 +34,7 @@ var errStopped = errors.New("the member has stopped")
 type instance struct {
 	etcd    *embed.Etcd
 	grpc    *grpc.Server
+	local   *clientv3.Client // what the lock and election services call the server with
 	peers   *http.Server
 	clients resources // in-process clients, which cannot outlive their server
 
@@ -62,7 +64,8 @@ func startInstance(m *Member, cfg *embed.Config, open <-chan struct{}) (*instanc
 	if err != nil {
 		return nil, err
 	}
-	in := &instance{etcd: etcd, grpc: newGRPCServer(m, etcd.Server, cfg, serverTLS), ready: make(chan struct{})}
+	in := &instance{etcd: etcd, local: v3client.New(etcd.Server), ready: make(chan struct{})}
+	in.grpc = in.newGRPCServer(m, cfg, serverTLS)
 	in.ctx, in.cancel = context.WithCancel(context.Background())
 	in.peers = newPeerServer(in.ctx, m, etcdhttp.NewPeerHandler(etcd.GetLogger(), etcd.Server))
 
@@ -87,7 +90,7 @@ func startInstance(m *Member, cfg *embed.Config, open <-chan struct{}) (*instanc
 	return in, nil
 }
 
-func newGRPCServer(m *Member, s *etcdserver.EtcdServer, cfg *embed.Config, serverTLS *tls.Config) *grpc.Server {
+func (in *instance) newGRPCServer(m *Member, cfg *embed.Config, serverTLS *tls.Config) *grpc.Server {
 	opts := []grpc.ServerOption{grpc.WaitForHandlers(true)}
 	if cfg.GRPCKeepAliveMinTime > 0 {
 		opts = append(opts, grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: cfg.GRPCKeepAliveMinTime}))
@@ -98,10 +101,9 @@ func newGRPCServer(m *Member, s *etcdserver.EtcdServer, cfg *embed.Config, serve
 			Timeout: cfg.GRPCKeepAliveTimeout,
 		}))
 	}
-	server := v3rpc.Server(s, serverTLS, m.awaitStore, slices.Concat(opts, cfg.GRPCAdditionalServerOptions)...)
-	local := v3client.New(s)
-	v3electionpb.RegisterElectionServer(server, v3election.NewElectionServer(local))
-	v3lockpb.RegisterLockServer(server, v3lock.NewLockServer(local))
+	server := v3rpc.Server(in.etcd.Server, serverTLS, m.awaitStore, slices.Concat(opts, cfg.GRPCAdditionalServerOptions)...)
+	v3electionpb.RegisterElectionServer(server, v3election.NewElectionServer(in.local))
+	v3lockpb.RegisterLockServer(server, v3lock.NewLockServer(in.local))
 	if cfg.ServiceRegister != nil {
 		cfg.ServiceRegister(server)
 	}
@@ -142,6 +144,7 @@ func (in *instance) stop() error {
 	_ = in.peers.Close()
 	in.grpc.Stop()
 	in.running.Wait()
+	_ = in.local.Close() // its error says only that its context has ended
 
 	in.calls.Lock()
 	defer in.calls.Unlock()

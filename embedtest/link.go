@@ -50,6 +50,9 @@ func NewLink(target string) (*Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("embedtest: link to %q: %w", target, err)
 	}
+	if err := checkSide(memnet.Owns(addr)); err != nil {
+		return nil, fmt.Errorf("embedtest: link to %q: %w", target, err)
+	}
 	listener, err := Listen()
 	if err != nil {
 		return nil, fmt.Errorf("embedtest: link to %q: %w", target, err)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -15,11 +16,11 @@ import (
 )
 
 // silence is how long a test listens for something that must not happen.
-const silence = 100 * time.Millisecond
+const silence = 500 * time.Millisecond
 
 // echoLink returns a link to a server that sends back what it gets.
 func echoLink(tb testing.TB) *embedtest.Link {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
+	l, err := embedtest.Listen()
 	require.NoError(tb, err)
 	var serving sync.WaitGroup
 	serving.Go(func() {
@@ -40,16 +41,21 @@ func echoLink(tb testing.TB) *embedtest.Link {
 	return link
 }
 
+type halfCloser interface {
+	net.Conn
+	CloseWrite() error
+}
+
 type echoConn struct {
-	*net.TCPConn
+	halfCloser
 	tb testing.TB
 }
 
 func dial(tb testing.TB, link *embedtest.Link) echoConn {
-	conn, err := net.Dial("tcp", link.Endpoint())
+	conn, err := embedtest.Dial(tb.Context(), link.Endpoint())
 	require.NoError(tb, err)
 	tb.Cleanup(func() { _ = conn.Close() })
-	return echoConn{conn.(*net.TCPConn), tb}
+	return echoConn{conn.(halfCloser), tb}
 }
 
 func (c echoConn) send() {
@@ -90,71 +96,84 @@ func (c echoConn) roundTrip(size int) time.Duration {
 
 func TestDelayAppliesEachWayAndOverlaps(t *testing.T) {
 	t.Parallel()
-	const oneWay = 250 * time.Millisecond
-	link := echoLink(t)
-	link.SetDelay(oneWay)
-	// Read by read, 12 MiB would take longer than our patience.
-	require.GreaterOrEqual(t, dial(t, link).roundTrip(12<<20), 2*oneWay)
+	synctest.Test(t, func(t *testing.T) {
+		const oneWay = 250 * time.Millisecond
+		link := echoLink(t)
+		link.SetDelay(oneWay)
+		took := dial(t, link).roundTrip(12 << 20)
+		require.GreaterOrEqual(t, took, 2*oneWay)
+		require.Less(t, took, 3*oneWay)
+	})
 }
 
 func TestRateSlowsALink(t *testing.T) {
 	t.Parallel()
-	link := echoLink(t)
-	link.SetRate(100_000)
-	require.GreaterOrEqual(t, dial(t, link).roundTrip(50_000), 450*time.Millisecond)
+	synctest.Test(t, func(t *testing.T) {
+		link := echoLink(t)
+		link.SetRate(100_000)
+		require.InDelta(t, 5, dial(t, link).roundTrip(500_000).Seconds(), 0.1)
+	})
 }
 
 func TestEndingADelayOrRateReleasesWhatItHeld(t *testing.T) {
 	t.Parallel()
-	link := echoLink(t)
-	conn := dial(t, link)
-	link.SetDelay(time.Hour)
-	conn.requireNoEcho()
-	link.SetDelay(0)
-	require.NoError(t, conn.receive(patience))
+	synctest.Test(t, func(t *testing.T) {
+		link := echoLink(t)
+		conn := dial(t, link)
+		link.SetDelay(time.Hour)
+		conn.requireNoEcho()
+		link.SetDelay(0)
+		require.NoError(t, conn.receive(patience))
 
-	link.SetRate(1)
-	conn.requireEcho()
-	conn.requireNoEcho()
-	link.SetRate(0)
-	require.NoError(t, conn.receive(patience))
-	conn.roundTrip(1 << 20)
+		link.SetRate(1)
+		conn.requireEcho()
+		conn.requireNoEcho()
+		link.SetRate(0)
+		require.NoError(t, conn.receive(patience))
+		conn.roundTrip(1 << 20)
+	})
 }
 
 func TestDropClosesOnlyCurrentConnections(t *testing.T) {
 	t.Parallel()
-	link := echoLink(t)
-	old := dial(t, link)
-	old.requireEcho()
-	link.Drop()
-	require.ErrorIs(t, old.receive(patience), io.EOF)
-	dial(t, link).requireEcho()
+	synctest.Test(t, func(t *testing.T) {
+		link := echoLink(t)
+		old := dial(t, link)
+		old.requireEcho()
+		link.Drop()
+		require.ErrorIs(t, old.receive(patience), io.EOF)
+		dial(t, link).requireEcho()
+	})
 }
 
 func TestABlackHoleSilencesAllConnectionsUntilHealed(t *testing.T) {
 	t.Parallel()
-	link := echoLink(t)
-	old := dial(t, link)
-	old.requireEcho()
-	link.Blackhole()
-	young := dial(t, link)
-	old.requireNoEcho()
-	young.requireNoEcho()
-	link.Heal()
-	require.NoError(t, old.receive(patience))
-	require.NoError(t, young.receive(patience))
+	synctest.Test(t, func(t *testing.T) {
+		link := echoLink(t)
+		old := dial(t, link)
+		old.requireEcho()
+		link.Blackhole()
+		young := dial(t, link)
+		old.requireNoEcho()
+		young.requireNoEcho()
+		link.Heal()
+		require.NoError(t, old.receive(patience))
+		require.NoError(t, young.receive(patience))
+	})
 }
 
 func TestFreezeSilencesOnlyCurrentConnections(t *testing.T) {
 	t.Parallel()
-	link := echoLink(t)
-	old := dial(t, link)
-	old.requireEcho()
-	link.Freeze()
-	dial(t, link).requireEcho()
-	old.requireNoEcho()
-	link.Heal()
-	require.NoError(t, old.receive(patience))
+	synctest.Test(t, func(t *testing.T) {
+		link := echoLink(t)
+		old := dial(t, link)
+		old.requireEcho()
+		link.Freeze()
+		dial(t, link).requireEcho()
+		old.requireNoEcho()
+		link.Heal()
+		require.NoError(t, old.receive(patience))
+	})
 }
 
 func TestALinkPushesBackOnItsSender(t *testing.T) {
@@ -165,19 +184,32 @@ func TestALinkPushesBackOnItsSender(t *testing.T) {
 		"black hole": (*embedtest.Link).Blackhole,
 	} {
 		t.Run(name, func(t *testing.T) {
-			link := echoLink(t)
-			conn := dial(t, link)
-			conn.requireEcho()
-			fault(link)
-			var err error
-			for mib, buf := 0, make([]byte, 1<<20); err == nil; mib++ {
-				require.Less(t, mib, 200, "more than the link and the kernel may hold")
-				require.NoError(t, conn.SetWriteDeadline(time.Now().Add(3*silence)))
-				_, err = conn.Write(buf)
-			}
-			require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+			synctest.Test(t, func(t *testing.T) {
+				link := echoLink(t)
+				conn := dial(t, link)
+				conn.requireEcho()
+				fault(link)
+				var err error
+				for mib, buf := 0, make([]byte, 1<<20); err == nil; mib++ {
+					require.Less(t, mib, 40, "more than the link and the network may hold")
+					require.NoError(t, conn.SetWriteDeadline(time.Now().Add(3*silence)))
+					_, err = conn.Write(buf)
+				}
+				require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+			})
 		})
 	}
+}
+
+func TestALinkRelaysAndDropsRealSockets(t *testing.T) {
+	t.Parallel()
+	link := echoLink(t)
+	dial(t, link).roundTrip(1 << 20)
+	conn := dial(t, link)
+	require.IsType(t, new(net.TCPConn), conn.halfCloser)
+	conn.requireEcho()
+	link.Drop()
+	require.ErrorIs(t, conn.receive(patience), io.EOF)
 }
 
 func TestNewLinkNamesWhatIsWrongWithATarget(t *testing.T) {
@@ -195,18 +227,20 @@ func TestNewLinkNamesWhatIsWrongWithATarget(t *testing.T) {
 
 func TestAWatchOverTLSSurvivesADropAndARestartBehindALink(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithTLS())
-	link, err := embedtest.NewLink("https://" + c.Member(0).Endpoint())
-	require.NoError(t, err)
-	defer func() { require.NoError(t, link.Close()) }()
-	require.Contains(t, link.Endpoint(), "https://")
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithTLS())
+		link, err := embedtest.NewLink("https://" + c.Member(0).Endpoint())
+		require.NoError(t, err)
+		defer func() { require.NoError(t, link.Close()) }()
+		require.Contains(t, link.Endpoint(), "https://")
 
-	ch := newClient(t, c, embedtest.Via(link.Endpoint())).Watch(t.Context(), "k")
-	requireEvent(t, ch, put(t, c.Client(), "k"))
-	link.Drop()
-	requireEvent(t, ch, put(t, c.Client(), "k"))
-	require.NoError(t, c.Member(0).Restart(within(t, patience)))
-	requireEvent(t, ch, put(t, c.Client(), "k"))
+		ch := newClient(t, c, embedtest.Via(link.Endpoint())).Watch(t.Context(), "k")
+		requireEvent(t, ch, put(t, c.Client(), "k"))
+		link.Drop()
+		requireEvent(t, ch, put(t, c.Client(), "k"))
+		require.NoError(t, c.Member(0).Restart(within(t, patience)))
+		requireEvent(t, ch, put(t, c.Client(), "k"))
+	})
 }
 
 func BenchmarkLinkRoundTrip(b *testing.B) {

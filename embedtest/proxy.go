@@ -85,8 +85,8 @@ func (c *Cluster) newUpstream() (*clientv3.Client, error) {
 }
 
 func (c *Cluster) startProxy() (*Proxy, error) {
-	if c.ctx.Err() != nil {
-		return nil, errClosed
+	if err := c.usable(); err != nil {
+		return nil, err
 	}
 	opts := []grpc.ServerOption{grpc.WaitForHandlers(true)}
 	if c.certs != nil {

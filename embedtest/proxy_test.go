@@ -2,6 +2,7 @@ package embedtest_test
 
 import (
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -17,22 +18,24 @@ func TestAProxyServesEveryService(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := embedtest.Start(t, opts...)
-			proxy, err := c.NewProxy()
-			require.NoError(t, err)
-			cli, ctx := newClient(t, c, embedtest.Via(proxy.Endpoint())), within(t, patience)
+			synctest.Test(t, func(t *testing.T) {
+				c := embedtest.Start(t, opts...)
+				proxy, err := c.NewProxy()
+				require.NoError(t, err)
+				cli, ctx := newClient(t, c, embedtest.Via(proxy.Endpoint())), within(t, patience)
 
-			ch := cli.Watch(ctx, "k")
-			requireEvent(t, ch, put(t, cli, "k"))
-			lease, err := cli.Grant(ctx, 60)
-			require.NoError(t, err)
-			require.NoError(t, second(cli.KeepAliveOnce(ctx, lease.ID)))
-			require.NoError(t, second(cli.MemberList(ctx)))
-			require.NoError(t, second(cli.Status(ctx, proxy.Endpoint())))
-			require.NoError(t, second(cli.AuthStatus(ctx)))
+				ch := cli.Watch(ctx, "k")
+				requireEvent(t, ch, put(t, cli, "k"))
+				lease, err := cli.Grant(ctx, 60)
+				require.NoError(t, err)
+				require.NoError(t, second(cli.KeepAliveOnce(ctx, lease.ID)))
+				require.NoError(t, second(cli.MemberList(ctx)))
+				require.NoError(t, second(cli.Status(ctx, proxy.Endpoint())))
+				require.NoError(t, second(cli.AuthStatus(ctx)))
 
-			require.NoError(t, proxy.Close())
-			require.NoError(t, proxy.Close())
+				require.NoError(t, proxy.Close())
+				require.NoError(t, proxy.Close())
+			})
 		})
 	}
 }
@@ -48,7 +51,10 @@ func TestAProxyLendsNoRightsOfItsOwn(t *testing.T) {
 	require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
 }
 
-func TestAProxyWithAuthClosesAtAnyMoment(t *testing.T) {
+func TestLoadAProxyWithAuthClosesAtAnyMoment(t *testing.T) {
+	if testing.Short() {
+		t.Skip("a load test")
+	}
 	t.Parallel()
 	c := embedtest.Start(t, embedtest.WithAuth())
 	for i := range 100 {

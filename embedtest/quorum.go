@@ -132,7 +132,10 @@ func (c *Cluster) commit(ctx context.Context, f func(context.Context, *etcdserve
 // poll waits until obstacle returns nil. If ctx ends first, the error names the
 // last obstacle.
 func (c *Cluster) poll(ctx context.Context, obstacle func() error) error {
-	for c.ctx.Err() == nil {
+	for {
+		if err := c.usable(); err != nil {
+			return err
+		}
 		err := obstacle()
 		if err == nil {
 			return nil
@@ -143,7 +146,6 @@ func (c *Cluster) poll(ctx context.Context, obstacle func() error) error {
 			return fmt.Errorf("%w: %w", err, ctx.Err())
 		}
 	}
-	return errClosed
 }
 
 // ignore drops the error with which etcd says that the work is already done.
