@@ -10,13 +10,13 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
-	"go.uber.org/zap"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
@@ -25,7 +25,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // patience only turns a hang into a failure.
-const patience = time.Minute
+const patience = 5 * time.Minute
 
 // A rig is a running controller, on a link to a cluster of its own.
 type rig struct {
@@ -39,30 +39,33 @@ type rig struct {
 	result   func() error
 }
 
-// A gatedKV holds back the controller's puts while its gate is locked.
+// A gatedKV can hold back the controller's puts.
 type gatedKV struct {
 	clientv3.KV
-	gate sync.RWMutex
+	// held, once set, makes puts wait until it is closed.
+	held atomic.Pointer[chan struct{}]
 	puts atomic.Int64
 }
 
 func (g *gatedKV) Put(ctx context.Context, key, value string, opts ...clientv3.OpOption) (*clientv3.PutResponse, error) {
 	g.puts.Add(1)
-	g.gate.RLock()
-	defer g.gate.RUnlock()
+	if released := g.held.Load(); released != nil {
+		<-*released
+	}
 	return g.KV.Put(ctx, key, value, opts...)
 }
 
 func start(t *testing.T) *rig {
-	t.Parallel()
 	cluster := embedtest.Start(t)
 	link, err := cluster.Member(0).NewLink()
 	require.NoError(t, err)
-	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: []string{link.Endpoint()}, Logger: zap.NewNop()})
+	cfg := cluster.ClientConfig()
+	cfg.Endpoints = []string{link.Endpoint()}
+	cli, err := watchstream.NewClient(cfg)
 	require.NoError(t, err)
 	kv := &gatedKV{KV: cli.KV}
 	cli.KV = kv
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	listener, err := embedtest.Listen()
 	require.NoError(t, err)
 
 	ctx, cancel := context.WithCancel(t.Context())
@@ -101,104 +104,125 @@ func (r *rig) awaitGrants(want ...string) {
 			got = append(got, strings.TrimPrefix(string(kv.Key), grantPrefix)+"="+string(kv.Value))
 		}
 		require.Equal(t, want, got)
-	}, patience, 10*time.Millisecond)
+	}, patience, 250*time.Millisecond)
 }
+
+func dial(ctx context.Context, _, addr string) (net.Conn, error) { return embedtest.Dial(ctx, addr) }
 
 // awaitPage waits until a page matches a regular expression.
 func (r *rig) awaitPage(path, pattern string) {
 	r.Helper()
+	browser := http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
 	require.EventuallyWithT(r, func(t *assert.CollectT) {
-		resp, err := http.Get(r.url + path)
+		resp, err := browser.Get(r.url + path)
 		require.NoError(t, err)
 		defer func() { _ = resp.Body.Close() }()
 		body, err := io.ReadAll(resp.Body)
 		require.NoError(t, err)
 		require.Regexp(t, pattern, string(body))
-	}, patience, 10*time.Millisecond)
+	}, patience, 250*time.Millisecond)
 }
 
 func TestItCatchesUpAfterADroppedLinkAndACompactionDuringAnOutage(t *testing.T) {
-	r := start(t)
-	r.claim("db", `{"port": 5432}`)
-	r.claim("web", `{"port": 80}`)
-	r.awaitGrants("db=5432", "web=80")
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t)
+		r.claim("db", `{"port": 5432}`)
+		r.claim("web", `{"port": 80}`)
+		r.awaitGrants("db=5432", "web=80")
 
-	r.link.Drop()
-	r.claim("web", `{"port": 443}`)
-	r.awaitGrants("db=5432", "web=443")
+		r.link.Drop()
+		r.claim("web", `{"port": 443}`)
+		r.awaitGrants("db=5432", "web=443")
 
-	r.link.Blackhole()
-	r.withdraw("db")
-	r.claim("mail", `{"port": 24}`)
-	r.claim("mail", `{"port": 25}`)
-	_, err := r.cluster.Compact(r.Context())
-	require.NoError(t, err)
-	r.link.Drop()
-	r.link.Heal()
-	r.awaitGrants("mail=25", "web=443")
+		r.link.Blackhole()
+		r.withdraw("db")
+		r.claim("mail", `{"port": 24}`)
+		r.claim("mail", `{"port": 25}`)
+		_, err := r.cluster.Compact(r.Context())
+		require.NoError(t, err)
+		r.link.Drop()
+		r.link.Heal()
+		r.awaitGrants("mail=25", "web=443")
+	})
 }
 
 func TestItIsNotReadyDuringAnOutage(t *testing.T) {
-	r := start(t)
-	r.claim("web", `{"port": 80}`)
-	r.claim("rival", `{"port": 80}`) // Its retries meet the outage sooner than a heartbeat would.
-	r.awaitPage("/metrics", "watchstream_keyed_failures_total [1-9]")
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t)
+		r.claim("web", `{"port": 80}`)
+		r.awaitGrants("web=80")
 
-	r.link.Blackhole()
-	r.awaitPage("/readyz", "no answer")
-	r.awaitPage("/metrics", "watchstream_informer_stalled 1\n")
-	r.link.Heal()
-	r.awaitPage("/readyz", "ok\n")
+		r.link.Blackhole()
+		r.awaitPage("/readyz", "no answer")
+		r.awaitPage("/metrics", "watchstream_informer_stalled 1\n")
+		r.link.Heal()
+		r.awaitPage("/readyz", "ok\n")
+	})
 }
 
 func TestAFailingClaimIsRetriedAndHoldsUpNoOther(t *testing.T) {
-	r := start(t)
-	r.claim("web", `{"port": 80}`)
-	r.claim("rival", `{"port": 80}`)
-	r.awaitPage("/metrics", "watchstream_keyed_retries_total [1-9]")
-	r.claim("db", `{"port": 5432}`)
-	r.awaitGrants("db=5432", "web=80")
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t)
+		r.claim("web", `{"port": 80}`)
+		r.claim("rival", `{"port": 80}`)
+		r.awaitPage("/metrics", "watchstream_keyed_retries_total [1-9]")
+		r.claim("db", `{"port": 5432}`)
+		r.awaitGrants("db=5432", "web=80")
 
-	r.withdraw("web") // No event names the rival: only a retry can grant it.
-	r.awaitGrants("db=5432", "rival=80")
+		r.withdraw("web") // No event names the rival: only a retry can grant it.
+		r.awaitGrants("db=5432", "rival=80")
+	})
 }
 
 func TestAClaimThatDoesNotDecodeKeepsItsGrantUntilItIsDeleted(t *testing.T) {
-	r := start(t)
-	r.claim("web", `{"port": 80}`)
-	r.awaitGrants("web=80")
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t)
+		r.claim("web", `{"port": 80}`)
+		r.awaitGrants("web=80")
 
-	r.claim("web", `{"port": eighty}`)
-	r.awaitPage("/metrics", "(?s)watchstream_informer_invalid_keys 1\n.*watchstream_keyed_gave_up_total 1\n")
-	r.claim("db", `{"port": 5432}`)
-	r.awaitGrants("db=5432", "web=80")
-	r.awaitPage("/readyz", "ok\n")
+		r.claim("web", `{"port": eighty}`)
+		r.awaitPage("/metrics", "(?s)watchstream_informer_invalid_keys 1\n.*watchstream_keyed_gave_up_total 1\n")
+		r.claim("db", `{"port": 5432}`)
+		r.awaitGrants("db=5432", "web=80")
+		r.awaitPage("/readyz", "ok\n")
 
-	r.withdraw("web")
-	r.awaitGrants("db=5432")
+		r.withdraw("web")
+		r.awaitGrants("db=5432")
+	})
 }
 
 func TestShutdownFinishesTheWorkThatWasAccepted(t *testing.T) {
-	r := start(t)
-	r.kv.gate.Lock()
-	r.claim("web", `{"port": 80}`)
-	require.Eventually(t, func() bool { return r.kv.puts.Load() == 1 }, patience, time.Millisecond)
-	r.claim("web", `{"port": 443}`)
-	r.awaitPage("/metrics", "watchstream_keyed_pending_events 1\n")
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t)
+		released := make(chan struct{})
+		r.kv.held.Store(&released)
+		r.claim("web", `{"port": 80}`)
+		require.Eventually(t, func() bool { return r.kv.puts.Load() == 1 }, patience, time.Millisecond)
+		r.claim("web", `{"port": 443}`)
+		r.awaitPage("/metrics", "watchstream_keyed_pending_events 1\n")
 
-	r.shutDown()
-	r.kv.gate.Unlock()
-	require.NoError(t, r.result())
-	r.awaitGrants("web=443")
+		r.shutDown()
+		close(released)
+		require.NoError(t, r.result())
+		r.awaitGrants("web=443")
+	})
 }
 
 func TestShutdownReportsWorkThatStillFails(t *testing.T) {
-	r := start(t)
-	r.claim("web", `{"port": 80}`)
-	r.claim("rival", `{"port": 80}`)
-	r.awaitPage("/metrics", "watchstream_keyed_failures_total [1-9]")
-	r.shutDown()
-	require.ErrorContains(t, r.result(), "1 to be retried")
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t)
+		r.claim("web", `{"port": 80}`)
+		r.claim("rival", `{"port": 80}`)
+		r.awaitPage("/metrics", "watchstream_keyed_failures_total [1-9]")
+		r.shutDown()
+		require.ErrorContains(t, r.result(), "1 to be retried")
+	})
 }
 
 func TestTheGlueIsUnder40Lines(t *testing.T) {

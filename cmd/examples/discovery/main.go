@@ -36,6 +36,12 @@ const (
 	callTimeout = time.Second
 )
 
+// Tests replace these with a network in memory, so as to run in virtual time.
+var (
+	netListen   = net.Listen
+	dialOptions []grpc.DialOption
+)
+
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, os.Args[1:], os.Stdout)
@@ -62,7 +68,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 		return errors.New(usage)
 	}
 
-	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: strings.Split(*members, ",")})
+	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: strings.Split(*members, ","), DialOptions: dialOptions})
 	if err != nil {
 		return err
 	}
@@ -74,7 +80,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 }
 
 func serve(ctx context.Context, cli *clientv3.Client, listen string, ttl time.Duration, out io.Writer) error {
-	listener, err := net.Listen("tcp", listen)
+	listener, err := netListen("tcp", listen)
 	if err != nil {
 		return err
 	}
@@ -110,8 +116,8 @@ func call(ctx context.Context, cli *clientv3.Client, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	conn, err := grpc.NewClient("etcd:///"+service,
-		grpc.WithResolvers(builder), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	opts := []grpc.DialOption{grpc.WithResolvers(builder), grpc.WithTransportCredentials(insecure.NewCredentials())}
+	conn, err := grpc.NewClient("etcd:///"+service, append(opts, dialOptions...)...)
 	if err != nil {
 		return err
 	}

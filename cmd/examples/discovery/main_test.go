@@ -3,9 +3,11 @@ package main
 import (
 	"context"
 	"io"
+	"net"
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -18,9 +20,13 @@ import (
 	"github.com/watchstream/etcdwatch/embedtest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	netListen = func(string, string) (net.Listener, error) { return embedtest.Listen() }
+	dialOptions = []grpc.DialOption{grpc.WithContextDialer(embedtest.Dial)}
+	goleak.VerifyTestMain(m)
+}
 
-const patience = 45 * time.Second
+const patience = 2 * time.Minute
 
 // A process is one run of the command.
 type process struct {
@@ -61,55 +67,60 @@ func (p process) prints(t *testing.T, prefix string) string {
 }
 
 func TestTheCallerFollowsItsBackendsThroughFaults(t *testing.T) {
-	ctx, cluster := t.Context(), embedtest.Start(t)
-	direct := "-endpoints=" + cluster.Endpoints()[0]
-	link, err := cluster.Member(0).NewLink()
-	require.NoError(t, err)
-	a := start(t, "serve", direct, "-ttl=2s")
-	caller := start(t, "call", "-endpoints="+link.Endpoint())
-	caller.prints(t, "answered by "+a.prints(t, "serving on "))
-
-	// The backend is replaced while the caller is cut off, and that history is compacted.
-	link.Blackhole()
-	link.Drop()
-	require.NoError(t, a.stop())
-	b := start(t, "serve", direct, "-ttl=2s")
-	addr := b.prints(t, "serving on ")
-	_, err = cluster.Compact(ctx)
-	require.NoError(t, err)
-	link.Heal()
-	caller.prints(t, "answered by "+addr)
-
-	// etcd loses all its data, and the backend registers again.
-	require.NoError(t, cluster.Replace(ctx))
-	records := func() int64 {
-		resp, err := cluster.Client().Get(ctx, service+"/", clientv3.WithPrefix())
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cluster := t.Context(), embedtest.Start(t)
+		direct := "-endpoints=" + cluster.Endpoints()[0]
+		link, err := cluster.Member(0).NewLink()
 		require.NoError(t, err)
-		return resp.Count
-	}
-	require.Eventually(t, func() bool { return records() == 1 }, patience, 20*time.Millisecond)
+		a := start(t, "serve", direct)
+		caller := start(t, "call", "-endpoints="+link.Endpoint())
+		caller.prints(t, "answered by "+a.prints(t, "serving on "))
 
-	c := start(t, "serve", direct)
-	addr = c.prints(t, "serving on ")
-	require.NoError(t, b.stop())
-	require.EqualValues(t, 1, records())
-	caller.prints(t, "answered by "+addr)
+		// The backend is replaced while the caller is cut off, and that history is compacted.
+		link.Blackhole()
+		link.Drop()
+		require.NoError(t, a.stop())
+		b := start(t, "serve", direct)
+		addr := b.prints(t, "serving on ")
+		_, err = cluster.Compact(ctx)
+		require.NoError(t, err)
+		link.Heal()
+		caller.prints(t, "answered by "+addr)
+
+		// etcd loses all its data, and the backend registers again.
+		require.NoError(t, cluster.Replace(ctx))
+		records := func() int64 {
+			resp, err := cluster.Client().Get(ctx, service+"/", clientv3.WithPrefix())
+			require.NoError(t, err)
+			return resp.Count
+		}
+		require.Eventually(t, func() bool { return records() == 1 }, patience, 100*time.Millisecond)
+
+		c := start(t, "serve", direct)
+		addr = c.prints(t, "serving on ")
+		require.NoError(t, b.stop())
+		require.EqualValues(t, 1, records())
+		caller.prints(t, "answered by "+addr)
+	})
 }
 
 func TestABackendStopsThoughAClientKeepsAStreamOpen(t *testing.T) {
-	backend := start(t, "serve", "-endpoints="+embedtest.Start(t).Endpoints()[0])
-	conn, err := grpc.NewClient(backend.prints(t, "serving on "), grpc.WithTransportCredentials(insecure.NewCredentials()))
-	require.NoError(t, err)
-	defer func() { _ = conn.Close() }()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	defer cancel()
-	stream, err := healthpb.NewHealthClient(conn).Watch(ctx, &healthpb.HealthCheckRequest{})
-	require.NoError(t, err)
-	_, err = stream.Recv()
-	require.NoError(t, err)
+	synctest.Test(t, func(t *testing.T) {
+		backend := start(t, "serve", "-endpoints="+embedtest.Start(t).Endpoints()[0])
+		conn, err := grpc.NewClient(backend.prints(t, "serving on "),
+			grpc.WithContextDialer(embedtest.Dial), grpc.WithTransportCredentials(insecure.NewCredentials()))
+		require.NoError(t, err)
+		defer func() { _ = conn.Close() }()
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		stream, err := healthpb.NewHealthClient(conn).Watch(ctx, &healthpb.HealthCheckRequest{})
+		require.NoError(t, err)
+		_, err = stream.Recv()
+		require.NoError(t, err)
 
-	require.NoError(t, backend.stop())
-	require.NoError(t, ctx.Err(), "the backend waited until the client gave up")
+		require.NoError(t, backend.stop())
+		require.NoError(t, ctx.Err(), "the backend waited until the client gave up")
+	})
 }
 
 func TestAMistakeGetsTheUsage(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"os"
 	"regexp"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -14,8 +15,6 @@ import (
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 )
-
-var quickCheckpoints = []watchstream.Option{watchstream.WithCheckpoints(), watchstream.WithCursorRefresh(50 * time.Millisecond)}
 
 func next(t *testing.T, ch clientv3.WatchChan) (resp clientv3.WatchResponse) {
 	t.Helper()
@@ -48,31 +47,33 @@ func awaitCheckpoint(t *testing.T, ch clientv3.WatchChan, revision int64) (saved
 
 func TestCheckpointsReachTwinsAndRidersThatAskAndNoOthers(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	w := newWatcher(t, c, quickCheckpoints[0], quickCheckpoints[1], watchstream.WithSharedPrefix("/a/"))
-	without := newWatcher(t, c, quickCheckpoints[1])
-	notify := clientv3.WithProgressNotify()
-	unasked := []clientv3.WatchChan{w.Watch(t.Context(), "/a/", clientv3.WithPrefix(), clientv3.WithFilterDelete()), without.Watch(t.Context(), "/b", notify)}
-	rider := w.Watch(t.Context(), "/a/1", notify, clientv3.WithFilterDelete())
-	quiet := []clientv3.WatchChan{w.Watch(t.Context(), "/b", notify), w.Watch(t.Context(), "/b", notify)}
-	require.Equal(t, 2, w.Stats().Feeds)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		w := newWatcher(t, c, watchstream.WithCheckpoints(), watchstream.WithSharedPrefix("/a/"))
+		without := newWatcher(t, c)
+		notify := clientv3.WithProgressNotify()
+		unasked := []clientv3.WatchChan{w.Watch(t.Context(), "/a/", clientv3.WithPrefix(), clientv3.WithFilterDelete()), without.Watch(t.Context(), "/b", notify)}
+		rider := w.Watch(t.Context(), "/a/1", notify, clientv3.WithFilterDelete())
+		quiet := []clientv3.WatchChan{w.Watch(t.Context(), "/b", notify), w.Watch(t.Context(), "/b", notify)}
+		require.Equal(t, 2, w.Stats().Feeds)
 
-	put(t, c, "/a/1", "", 50)
-	last := put(t, c, "/elsewhere", "", 5)
-	for range 3 { // they go on while nothing is written
-		for _, ch := range quiet {
-			awaitCheckpoint(t, ch, last)
+		put(t, c, "/a/1", "", 50)
+		last := put(t, c, "/elsewhere", "", 5)
+		for range 3 { // they go on while nothing is written
+			for _, ch := range quiet {
+				awaitCheckpoint(t, ch, last)
+			}
 		}
-	}
-	_, events := awaitCheckpoint(t, rider, last)
-	require.Equal(t, 50, events)
-	for n := 0; n < 50; {
-		resp := next(t, unasked[0])
-		require.NotEmpty(t, resp.Events)
-		n += len(resp.Events)
-	}
-	require.Empty(t, unasked[0])
-	require.Empty(t, unasked[1])
+		_, events := awaitCheckpoint(t, rider, last)
+		require.Equal(t, 50, events)
+		for n := 0; n < 50; {
+			resp := next(t, unasked[0])
+			require.NotEmpty(t, resp.Events)
+			n += len(resp.Events)
+		}
+		require.Empty(t, unasked[0])
+		require.Empty(t, unasked[1])
+	})
 }
 
 func TestCheckpointsNeedTheRefresh(t *testing.T) {
@@ -108,47 +109,49 @@ func TestTheManualHasTheCheckThatIsTestedHere(t *testing.T) {
 
 func TestResumingFromACheckpoint(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	var w *watchstream.Watcher
-	restart := func(after int64) clientv3.WatchChan {
-		if w != nil {
-			require.NoError(t, w.Close())
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		var w *watchstream.Watcher
+		restart := func(after int64) clientv3.WatchChan {
+			if w != nil {
+				require.NoError(t, w.Close())
+			}
+			w = newWatcher(t, c, watchstream.WithCheckpoints())
+			return w.Watch(t.Context(), "/a/", clientv3.WithPrefix(), clientv3.WithProgressNotify(), clientv3.WithRev(after+1))
 		}
-		w = newWatcher(t, c, quickCheckpoints...)
-		return w.Watch(t.Context(), "/a/", clientv3.WithPrefix(), clientv3.WithProgressNotify(), clientv3.WithRev(after+1))
-	}
-	resumable := func(saved Checkpoint) (ok bool) {
-		eventually(t, func(ct *assert.CollectT) { // the client may still be reconnecting
-			var err error
-			ok, err = canResume(t.Context(), c.Client(), "/a/", saved)
-			assert.NoError(ct, err)
-		})
-		return ok
-	}
-	backup, err := c.Snapshot(t.Context())
-	require.NoError(t, err)
+		resumable := func(saved Checkpoint) (ok bool) {
+			eventually(t, func(ct *assert.CollectT) { // the client may still be reconnecting
+				var err error
+				ok, err = canResume(t.Context(), c.Client(), "/a/", saved)
+				assert.NoError(ct, err)
+			})
+			return ok
+		}
+		backup, err := c.Snapshot(t.Context())
+		require.NoError(t, err)
 
-	// An idle consumer outlives a compaction and a restart.
-	saved, _ := awaitCheckpoint(t, restart(1), put(t, c, "/elsewhere", "", 10))
-	_, err = c.Compact(t.Context())
-	require.NoError(t, err)
-	missed := put(t, c, "/a/1", "", 1)
-	require.True(t, resumable(saved))
-	saved, events := awaitCheckpoint(t, restart(saved.Revision), missed)
-	require.Equal(t, 1, events)
-	require.NoError(t, w.Close())
+		// An idle consumer outlives a compaction and a restart.
+		saved, _ := awaitCheckpoint(t, restart(1), put(t, c, "/elsewhere", "", 10))
+		_, err = c.Compact(t.Context())
+		require.NoError(t, err)
+		missed := put(t, c, "/a/1", "", 1)
+		require.True(t, resumable(saved))
+		saved, events := awaitCheckpoint(t, restart(saved.Revision), missed)
+		require.Equal(t, 1, events)
+		require.NoError(t, w.Close())
 
-	// After a restore, only the check stands between it and a silent gap.
-	require.NoError(t, c.Restore(t.Context(), backup))
-	require.False(t, resumable(saved))
-	unchecked := restart(saved.Revision)
-	last := put(t, c, "/a/1", "", 20)
-	_, events = awaitCheckpoint(t, unchecked, last)
-	require.Equal(t, int(last-saved.Revision), events)
-	require.Less(t, events, 20)
-	require.True(t, resumable(saved), "the limit that the manual states: new writes have hidden the restore")
-	require.NoError(t, w.Close())
+		// After a restore, only the check stands between it and a silent gap.
+		require.NoError(t, c.Restore(t.Context(), backup))
+		require.False(t, resumable(saved))
+		unchecked := restart(saved.Revision)
+		last := put(t, c, "/a/1", "", 20)
+		_, events = awaitCheckpoint(t, unchecked, last)
+		require.Equal(t, int(last-saved.Revision), events)
+		require.Less(t, events, 20)
+		require.True(t, resumable(saved), "the limit that the manual states: new writes have hidden the restore")
+		require.NoError(t, w.Close())
 
-	require.NoError(t, c.Replace(t.Context()))
-	require.False(t, resumable(Checkpoint{saved.ClusterID, 1}))
+		require.NoError(t, c.Replace(t.Context()))
+		require.False(t, resumable(Checkpoint{saved.ClusterID, 1}))
+	})
 }

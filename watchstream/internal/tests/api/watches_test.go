@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -17,7 +18,7 @@ import (
 
 func eventually(t *testing.T, check func(*assert.CollectT)) {
 	t.Helper()
-	require.EventuallyWithT(t, check, patience, 5*time.Millisecond)
+	require.EventuallyWithT(t, check, patience, 20*time.Millisecond)
 }
 
 // put writes to key n times, and returns the last revision.
@@ -52,74 +53,79 @@ func awaitState(t *testing.T, w *watchstream.Watcher, key string, state watchstr
 
 func TestOneUnreadWatchOfFiveStandsOut(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	w := newWatcher(t, c)
-	for range 4 {
-		go drain(w.Watch(t.Context(), "/jobs/", clientv3.WithPrefix()))
-	}
-	unread := w.Watch(t.Context(), "/jobs/1")
-	began := time.Now()
-	last := put(t, c, "/jobs/1", "", 1000)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		w := newWatcher(t, c)
+		for range 4 {
+			go drain(w.Watch(t.Context(), "/jobs/", clientv3.WithPrefix()))
+		}
+		unread := w.Watch(t.Context(), "/jobs/1")
+		began := time.Now()
+		last := put(t, c, "/jobs/1", "", 100)
 
-	member := c.Member(0).Endpoint()
-	read := watchstream.WatchInfo{Key: "/jobs/", RangeEnd: "/jobs0", State: watchstream.Connected, Member: member, Revision: last}
-	var stuck watchstream.WatchInfo
-	eventually(t, func(t *assert.CollectT) {
-		all := slices.SortedFunc(w.Watches(), func(a, b watchstream.WatchInfo) int { return strings.Compare(a.Key, b.Key) })
-		require.Len(t, all, 5)
-		require.Equal(t, slices.Repeat([]watchstream.WatchInfo{read}, 4), all[:4])
-		stuck = all[4]
-		require.Equal(t, 1000, stuck.BacklogEvents)
+		member := c.Member(0).Endpoint()
+		read := watchstream.WatchInfo{Key: "/jobs/", RangeEnd: "/jobs0", State: watchstream.Connected, Member: member, Revision: last}
+		var stuck watchstream.WatchInfo
+		eventually(t, func(t *assert.CollectT) {
+			all := slices.SortedFunc(w.Watches(), func(a, b watchstream.WatchInfo) int { return strings.Compare(a.Key, b.Key) })
+			require.Len(t, all, 5)
+			require.Equal(t, slices.Repeat([]watchstream.WatchInfo{read}, 4), all[:4])
+			stuck = all[4]
+			require.Equal(t, 100, stuck.BacklogEvents)
+		})
+		require.Equal(t, last, stuck.Revision)
+		require.Positive(t, stuck.BacklogBytes)
+		require.Positive(t, stuck.OldestUnread)
+		require.Less(t, stuck.OldestUnread, time.Since(began))
+		time.Sleep(time.Second)
+		require.Equal(t, stuck.OldestUnread+time.Second, w.Stats().OldestUnread)
+
+		go drain(unread)
+		eventually(t, func(t *assert.CollectT) { assert.Zero(t, w.Stats().OldestUnread) })
+		require.NoError(t, w.Close())
+		require.Empty(t, slices.Collect(w.Watches()))
 	})
-	require.Equal(t, last, stuck.Revision)
-	require.Positive(t, stuck.BacklogBytes)
-	require.Positive(t, stuck.OldestUnread)
-	require.Less(t, stuck.OldestUnread, time.Since(began))
-	require.Greater(t, w.Stats().OldestUnread, stuck.OldestUnread)
-
-	go drain(unread)
-	eventually(t, func(t *assert.CollectT) { assert.Zero(t, w.Stats().OldestUnread) })
-	require.NoError(t, w.Close())
-	require.Empty(t, slices.Collect(w.Watches()))
 }
 
 func TestAWatchShowsEachStateOfItsLife(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	link, err := c.Member(0).NewLink()
-	require.NoError(t, err)
-	cli, err := c.NewClient(embedtest.Via(link.Endpoint()))
-	require.NoError(t, err)
-	w, err := watchstream.New(cli, watchstream.WithBacklogBudget(1), watchstream.WithStallTimeout(0))
-	require.NoError(t, err)
-	cli.Watcher = w
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		link, err := c.Member(0).NewLink()
+		require.NoError(t, err)
+		cli, err := c.NewClient(embedtest.Via(link.Endpoint()))
+		require.NoError(t, err)
+		w, err := watchstream.New(cli, watchstream.WithBacklogBudget(1), watchstream.WithStallTimeout(0))
+		require.NoError(t, err)
+		cli.Watcher = w
 
-	link.Blackhole()
-	opened := make(chan clientv3.WatchChan)
-	go func() { opened <- w.Watch(t.Context(), "/k") }()
-	require.Equal(t, watchstream.WatchInfo{Key: "/k", State: watchstream.Opening}, awaitState(t, w, "/k", watchstream.Opening))
-	link.Heal()
-	ch := <-opened
-	require.Equal(t, link.Endpoint(), awaitState(t, w, "/k", watchstream.Connected).Member)
+		link.Blackhole()
+		opened := make(chan clientv3.WatchChan)
+		go func() { opened <- w.Watch(t.Context(), "/k") }()
+		require.Equal(t, watchstream.WatchInfo{Key: "/k", State: watchstream.Opening}, awaitState(t, w, "/k", watchstream.Opening))
+		link.Heal()
+		ch := <-opened
+		require.Equal(t, link.Endpoint(), awaitState(t, w, "/k", watchstream.Connected).Member)
 
-	link.Blackhole()
-	link.Drop()
-	require.Empty(t, awaitState(t, w, "/k", watchstream.Reconnecting).Member)
-	link.Heal()
-	awaitState(t, w, "/k", watchstream.Connected)
+		link.Blackhole()
+		link.Drop()
+		require.Empty(t, awaitState(t, w, "/k", watchstream.Reconnecting).Member)
+		link.Heal()
+		awaitState(t, w, "/k", watchstream.Connected)
 
-	eventually(t, func(ct *assert.CollectT) {
-		put(t, c, "/k", "", 1)
-		assert.Positive(ct, w.Stats().PausedWatches)
+		eventually(t, func(ct *assert.CollectT) {
+			put(t, c, "/k", "", 1)
+			assert.Positive(ct, w.Stats().PausedWatches)
+		})
+		require.Positive(t, awaitState(t, w, "/k", watchstream.Paused).BacklogEvents)
+		go drain(ch)
+		awaitState(t, w, "/k", watchstream.Connected)
+
+		first := put(t, c, "/large", strings.Repeat("v", 1<<20), 1)
+		link.SetRate(10_000)
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		w.Watch(ctx, "/large", clientv3.WithRev(first))
+		require.Equal(t, first-1, awaitState(t, w, "/large", watchstream.CatchingUp).Revision)
 	})
-	require.Positive(t, awaitState(t, w, "/k", watchstream.Paused).BacklogEvents)
-	go drain(ch)
-	awaitState(t, w, "/k", watchstream.Connected)
-
-	first := put(t, c, "/large", strings.Repeat("v", 1<<20), 1)
-	link.SetRate(10_000)
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	w.Watch(ctx, "/large", clientv3.WithRev(first))
-	require.Equal(t, first-1, awaitState(t, w, "/large", watchstream.CatchingUp).Revision)
 }

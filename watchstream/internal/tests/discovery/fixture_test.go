@@ -2,8 +2,6 @@ package discovery
 
 import (
 	"context"
-	"flag"
-	"net"
 	"net/url"
 	"slices"
 	"sync"
@@ -18,7 +16,6 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -30,19 +27,14 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/discovery"
 )
 
-func TestMain(m *testing.M) {
-	// These tests mostly wait for leases and timeouts, so more can run at once than there are cores.
-	if err := flag.Set("test.parallel", "8"); err != nil {
-		panic(err)
-	}
-	goleak.VerifyTestMain(m)
-}
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-const patience = 45 * time.Second
+// patience outlasts gRPC's longest wait between two attempts to connect.
+const patience = 5 * time.Minute
 
 func eventually(t *testing.T, check func(*assert.CollectT)) {
 	t.Helper()
-	require.EventuallyWithT(t, check, patience, 10*time.Millisecond)
+	require.EventuallyWithT(t, check, patience, 50*time.Millisecond)
 }
 
 func patient(t *testing.T) context.Context {
@@ -63,15 +55,12 @@ var (
 	kinds = []kind{stock, ours, {name: "namespaced", namespace: "tenant/", connect: ours.connect}}
 )
 
-// client returns a client that reconnects quickly, and its warnings.
+// client returns a client and its warnings.
 func (k kind) client(t *testing.T, endpoint string, opts ...embedtest.ClientOption) (*clientv3.Client, *observer.ObservedLogs) {
 	core, logs := observer.New(zap.WarnLevel)
-	cfg := clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.New(core), DialOptions: []grpc.DialOption{
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1, MaxDelay: 20 * time.Millisecond},
-			MinConnectTimeout: patience,
-		}),
-	}}
+	cfg := clientv3.Config{
+		Endpoints: []string{endpoint}, Logger: zap.New(core), DialOptions: []grpc.DialOption{grpc.WithContextDialer(embedtest.Dial)},
+	}
 	for _, opt := range opts {
 		opt(&cfg)
 	}
@@ -116,7 +105,7 @@ func remove(t *testing.T, cluster *embedtest.Cluster, key string) {
 
 // backend starts a gRPC server.
 func backend(t *testing.T) (addr string, stop func()) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	listener, err := embedtest.Listen()
 	require.NoError(t, err)
 	server := grpc.NewServer()
 	healthpb.RegisterHealthServer(server, health.NewServer())
@@ -133,7 +122,8 @@ func newBuilder(t *testing.T, cli *clientv3.Client) resolver.Builder {
 
 // dial connects to the service "svc".
 func dial(t *testing.T, builder resolver.Builder) *grpc.ClientConn {
-	conn, err := grpc.NewClient("etcd:///svc", grpc.WithResolvers(builder), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := grpc.NewClient("etcd:///svc", grpc.WithResolvers(builder),
+		grpc.WithContextDialer(embedtest.Dial), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -51,25 +52,27 @@ func holds(t *testing.T, cluster *embedtest.Cluster, key, want string) (lease cl
 
 func TestARecordIsWhatEtcdsManagerWritesAndGoesOnClose(t *testing.T) {
 	t.Parallel()
-	cluster := embedtest.Start(t)
-	endpoint := endpoints.Endpoint{Addr: "a:1", Metadata: map[string]int{"weight": 3}}
-	manager, err := endpoints.NewManager(cluster.Client(), "svc")
-	require.NoError(t, err)
-	require.NoError(t, manager.AddEndpoint(patient(t), "svc/etcds", endpoint))
-	want, _ := stored(t, cluster, "svc/etcds")
+	synctest.Test(t, func(t *testing.T) {
+		cluster := embedtest.Start(t)
+		endpoint := endpoints.Endpoint{Addr: "a:1", Metadata: map[string]int{"weight": 3}}
+		manager, err := endpoints.NewManager(cluster.Client(), "svc")
+		require.NoError(t, err)
+		require.NoError(t, manager.AddEndpoint(patient(t), "svc/etcds", endpoint))
+		want, _ := stored(t, cluster, "svc/etcds")
 
-	r, err := discovery.Register(patient(t), cluster.Client(), "svc/x", endpoint, 59500*time.Millisecond)
-	require.NoError(t, err)
-	got, lease := stored(t, cluster, "svc/x")
-	require.Equal(t, want, got)
-	granted, err := cluster.Client().TimeToLive(patient(t), lease)
-	require.NoError(t, err)
-	require.EqualValues(t, 60, granted.GrantedTTL)
+		r, err := discovery.Register(patient(t), cluster.Client(), "svc/x", endpoint, 59500*time.Millisecond)
+		require.NoError(t, err)
+		got, lease := stored(t, cluster, "svc/x")
+		require.Equal(t, want, got)
+		granted, err := cluster.Client().TimeToLive(patient(t), lease)
+		require.NoError(t, err)
+		require.EqualValues(t, 60, granted.GrantedTTL)
 
-	require.NoError(t, r.Close())
-	got, _ = stored(t, cluster, "svc/x")
-	require.Empty(t, got)
-	require.NoError(t, r.Close())
+		require.NoError(t, r.Close())
+		got, _ = stored(t, cluster, "svc/x")
+		require.Empty(t, got)
+		require.NoError(t, r.Close())
+	})
 }
 
 func TestALostRecordIsPutBack(t *testing.T) {
@@ -77,27 +80,28 @@ func TestALostRecordIsPutBack(t *testing.T) {
 	for _, k := range kinds {
 		t.Run(k.name, func(t *testing.T) {
 			t.Parallel()
-			cluster, link := linked(t)
-			cli, _ := k.client(t, link.Endpoint())
-			r := register(t, cli, "a", time.Second)
-			key := k.namespace + "svc/x"
+			synctest.Test(t, func(t *testing.T) {
+				cluster, link := linked(t)
+				cli, _ := k.client(t, link.Endpoint())
+				r := register(t, cli, "a", time.Second)
+				key := k.namespace + "svc/x"
 
-			remove(t, cluster, key)
-			lease := holds(t, cluster, key, record("a"))
+				remove(t, cluster, key)
+				lease := holds(t, cluster, key, record("a"))
 
-			if _, err := cluster.Client().Revoke(patient(t), lease); err != nil {
-				require.ErrorIs(t, err, rpctypes.ErrLeaseNotFound)
-			}
-			require.NotEqual(t, lease, holds(t, cluster, key, record("a")))
+				_, err := cluster.Client().Revoke(patient(t), lease)
+				require.NoError(t, err)
+				require.NotEqual(t, lease, holds(t, cluster, key, record("a")))
 
-			cut(link)
-			holds(t, cluster, key, "")
-			link.Heal()
-			holds(t, cluster, key, record("a"))
+				cut(link)
+				holds(t, cluster, key, "")
+				link.Heal()
+				holds(t, cluster, key, record("a"))
 
-			require.NoError(t, r.Close())
-			got, _ := stored(t, cluster, key)
-			require.Empty(t, got)
+				require.NoError(t, r.Close())
+				got, _ := stored(t, cluster, key)
+				require.Empty(t, got)
+			})
 		})
 	}
 }
@@ -105,8 +109,9 @@ func TestALostRecordIsPutBack(t *testing.T) {
 // countingLease counts the calls of KeepAlive, and fails Grant on request.
 type countingLease struct {
 	clientv3.Lease
-	keepAlives, refused atomic.Int32
-	refuse              atomic.Bool
+	keepAlives atomic.Int32
+	refuse     atomic.Bool
+	refused    chan time.Time // when each Grant failed
 }
 
 func (l *countingLease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
@@ -116,7 +121,7 @@ func (l *countingLease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-c
 
 func (l *countingLease) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, error) {
 	if l.refuse.Load() {
-		l.refused.Add(1)
+		l.refused <- time.Now()
 		return nil, rpctypes.ErrTooManyRequests
 	}
 	return l.Lease.Grant(ctx, ttl)
@@ -124,89 +129,99 @@ func (l *countingLease) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGr
 
 func counted(t *testing.T, cluster *embedtest.Cluster) (*clientv3.Client, *countingLease) {
 	cli, _ := stock.client(t, cluster.Endpoints()[0])
-	leases := &countingLease{Lease: cli.Lease}
+	leases := &countingLease{Lease: cli.Lease, refused: make(chan time.Time, 100)}
 	cli.Lease = leases
 	return cli, leases
 }
 
 func TestASuccessorsRecordIsLeftAlone(t *testing.T) {
 	t.Parallel()
-	cluster := embedtest.Start(t)
-	cli, leases := counted(t, cluster)
-	old := register(t, cli, "old", 3*time.Second)
-	lease := holds(t, cluster, "svc/x", record("old"))
-	successor := register(t, cluster.Client(), "new", time.Minute)
+	synctest.Test(t, func(t *testing.T) {
+		cluster := embedtest.Start(t)
+		cli, leases := counted(t, cluster)
+		old := register(t, cli, "old", 3*time.Second)
+		lease := holds(t, cluster, "svc/x", record("old"))
+		successor := register(t, cluster.Client(), "new", time.Minute)
 
-	_, err := cluster.Client().Revoke(patient(t), lease)
-	require.NoError(t, err)
-	eventually(t, func(c *assert.CollectT) { require.Greater(c, leases.keepAlives.Load(), int32(1)) })
-	got, _ := stored(t, cluster, "svc/x")
-	require.Equal(t, record("new"), got, "after the old one has got a new lease")
+		_, err := cluster.Client().Revoke(patient(t), lease)
+		require.NoError(t, err)
+		eventually(t, func(c *assert.CollectT) { require.Greater(c, leases.keepAlives.Load(), int32(1)) })
+		got, _ := stored(t, cluster, "svc/x")
+		require.Equal(t, record("new"), got, "after the old one has got a new lease")
 
-	require.NoError(t, successor.Close())
-	holds(t, cluster, "svc/x", record("old"))
+		require.NoError(t, successor.Close())
+		holds(t, cluster, "svc/x", record("old"))
 
-	register(t, cluster.Client(), "newer", time.Minute)
-	require.NoError(t, old.Close())
-	got, _ = stored(t, cluster, "svc/x")
-	require.Equal(t, record("newer"), got)
+		register(t, cluster.Client(), "newer", time.Minute)
+		require.NoError(t, old.Close())
+		got, _ = stored(t, cluster, "svc/x")
+		require.Equal(t, record("newer"), got)
+	})
 }
 
 func TestRegisteringBacksOff(t *testing.T) {
 	t.Parallel()
-	cluster := embedtest.Start(t)
-	cli, leases := counted(t, cluster)
-	// The four waits between five attempts are at least 50, 100, 200 and 400 ms.
-	refuseFive := func() {
-		eventually(t, func(c *assert.CollectT) { require.NotZero(c, leases.refused.Load()) })
-		began, seen := time.Now(), leases.refused.Load()
-		eventually(t, func(c *assert.CollectT) { require.GreaterOrEqual(c, leases.refused.Load(), max(5, seen+2)) })
-		require.Greater(t, time.Since(began), 400*time.Millisecond)
-		leases.refuse.Store(false)
-	}
+	synctest.Test(t, func(t *testing.T) {
+		cluster := embedtest.Start(t)
+		cli, leases := counted(t, cluster)
+		refuseFive := func() {
+			var times []time.Time
+			for range 5 {
+				times = append(times, <-leases.refused)
+			}
+			for i, least := range []time.Duration{50, 100, 200, 400} {
+				require.GreaterOrEqual(t, times[i+1].Sub(times[i]), least*time.Millisecond)
+			}
+			leases.refuse.Store(false)
+		}
 
-	leases.refuse.Store(true)
-	registered := make(chan error, 1)
-	go func() {
-		_, err := discovery.Register(t.Context(), cli, "svc/x", endpoints.Endpoint{Addr: "a"}, 2*time.Second)
-		registered <- err // Closing the client stops it.
-	}()
-	refuseFive()
-	require.NoError(t, <-registered)
+		leases.refuse.Store(true)
+		registered := make(chan error, 1)
+		go func() {
+			_, err := discovery.Register(t.Context(), cli, "svc/x", endpoints.Endpoint{Addr: "a"}, 2*time.Second)
+			registered <- err // Closing the client stops it.
+		}()
+		refuseFive()
+		require.NoError(t, <-registered)
 
-	lease := holds(t, cluster, "svc/x", record("a"))
-	leases.refused.Store(0)
-	leases.refuse.Store(true)
-	_, _ = cluster.Client().Revoke(patient(t), lease) // unless it has expired
-	refuseFive()
-	holds(t, cluster, "svc/x", record("a"))
+		lease := holds(t, cluster, "svc/x", record("a"))
+		leases.refuse.Store(true)
+		_, err := cluster.Client().Revoke(patient(t), lease)
+		require.NoError(t, err)
+		refuseFive()
+		holds(t, cluster, "svc/x", record("a"))
+	})
 }
 
 func TestARefusalFailsRegisterAtOnce(t *testing.T) {
 	t.Parallel()
-	cluster := embedtest.Start(t, embedtest.WithAuth())
-	require.NoError(t, cluster.AddUser(patient(t), "app", "password", "other/"))
-	for user, want := range map[string]error{"app": rpctypes.ErrPermissionDenied, "": rpctypes.ErrUserEmpty} {
-		cli, err := cluster.NewClient(embedtest.AsUser(user, "password"))
-		require.NoError(t, err)
-		_, err = discovery.Register(patient(t), cli, "svc/x", endpoints.Endpoint{Addr: "a"}, time.Minute)
-		require.ErrorIs(t, err, want)
-	}
+	synctest.Test(t, func(t *testing.T) {
+		cluster := embedtest.Start(t, embedtest.WithAuth())
+		require.NoError(t, cluster.AddUser(patient(t), "app", "password", "other/"))
+		for user, want := range map[string]error{"app": rpctypes.ErrPermissionDenied, "": rpctypes.ErrUserEmpty} {
+			cli, err := cluster.NewClient(embedtest.AsUser(user, "password"))
+			require.NoError(t, err)
+			_, err = discovery.Register(patient(t), cli, "svc/x", endpoints.Endpoint{Addr: "a"}, time.Minute)
+			require.ErrorIs(t, err, want)
+		}
+	})
 }
 
 func TestNeitherRegisterNorCloseHangsInAnOutage(t *testing.T) {
 	t.Parallel()
-	_, link := linked(t)
-	cli, _ := stock.client(t, link.Endpoint())
-	r, late := register(t, cli, "a", time.Minute), register(t, cli, "b", time.Minute)
-	link.Blackhole()
+	synctest.Test(t, func(t *testing.T) {
+		_, link := linked(t)
+		cli, _ := stock.client(t, link.Endpoint())
+		r, late := register(t, cli, "a", time.Minute), register(t, cli, "b", time.Minute)
+		link.Blackhole()
 
-	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
-	defer cancel()
-	_, err := discovery.Register(ctx, cli, "svc/y", endpoints.Endpoint{Addr: "c"}, time.Minute)
-	require.ErrorIs(t, err, context.DeadlineExceeded)
-	require.ErrorIs(t, r.Close(), context.DeadlineExceeded)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		_, err := discovery.Register(ctx, cli, "svc/y", endpoints.Endpoint{Addr: "c"}, time.Minute)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		require.ErrorIs(t, r.Close(), context.DeadlineExceeded)
 
-	_ = cli.Close()
-	require.ErrorContains(t, late.Close(), "client was closed")
+		_ = cli.Close()
+		require.ErrorContains(t, late.Close(), "client was closed")
+	})
 }

@@ -24,36 +24,38 @@ import (
 // With a password, etcd's client logs in for each stream.
 func TestResolversOnEtcdsClientOpenNoMoreStreamsThanEtcdsOwn(t *testing.T) {
 	t.Parallel()
-	const services = 3
-	cluster := embedtest.Start(t)
-	streams := func(name string, build func(*clientv3.Client) resolver.Builder) int64 {
-		var opened atomic.Int64
-		count := grpc.WithChainStreamInterceptor(func(
-			ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption,
-		) (grpc.ClientStream, error) {
-			if strings.HasSuffix(method, "/Watch") {
-				opened.Add(1)
+	synctest.Test(t, func(t *testing.T) {
+		const services = 3
+		cluster := embedtest.Start(t)
+		streams := func(name string, build func(*clientv3.Client) resolver.Builder) int64 {
+			var opened atomic.Int64
+			count := grpc.WithChainStreamInterceptor(func(
+				ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption,
+			) (grpc.ClientStream, error) {
+				if strings.HasSuffix(method, "/Watch") {
+					opened.Add(1)
+				}
+				return open(ctx, desc, conn, method, opts...)
+			})
+			cli, _ := stock.client(t, cluster.Endpoints()[0], func(cfg *clientv3.Config) { cfg.DialOptions = append(cfg.DialOptions, count) })
+			builder := build(cli)
+			for i := range services {
+				service := fmt.Sprint(name, i)
+				put(t, cluster, service+"/a", record("a"))
+				s := resolve(t, builder, "etcd:///"+service)
+				s.has(t, "a")
+				put(t, cluster, service+"/a", record("b"))
+				s.has(t, "b") // so it is watching
 			}
-			return open(ctx, desc, conn, method, opts...)
-		})
-		cli, _ := stock.client(t, cluster.Endpoints()[0], func(cfg *clientv3.Config) { cfg.DialOptions = append(cfg.DialOptions, count) })
-		builder := build(cli)
-		for i := range services {
-			service := fmt.Sprint(name, i)
-			put(t, cluster, service+"/a", record("a"))
-			s := resolve(t, builder, "etcd:///"+service)
-			s.has(t, "a")
-			put(t, cluster, service+"/a", record("b"))
-			s.has(t, "b") // so it is watching
+			return opened.Load()
 		}
-		return opened.Load()
-	}
-	theirs := streams("theirs", func(cli *clientv3.Client) resolver.Builder {
-		builder, err := etcdresolver.NewBuilder(cli)
-		require.NoError(t, err)
-		return builder
+		theirs := streams("theirs", func(cli *clientv3.Client) resolver.Builder {
+			builder, err := etcdresolver.NewBuilder(cli)
+			require.NoError(t, err)
+			return builder
+		})
+		require.LessOrEqual(t, streams("ours", func(cli *clientv3.Client) resolver.Builder { return newBuilder(t, cli) }), theirs)
 	})
-	require.LessOrEqual(t, streams("ours", func(cli *clientv3.Client) resolver.Builder { return newBuilder(t, cli) }), theirs)
 }
 
 // deafEtcd is a quietEtcd whose record changes after the first read, and whose first stream is dead.

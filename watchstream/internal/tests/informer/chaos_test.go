@@ -13,6 +13,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -24,14 +25,28 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/informer"
 )
 
-// TestUnderChaosEveryReportedRevisionEqualsEtcds applies each fault once, or for
-// the duration in SOAK. SEED repeats a run's choice of faults and writes.
-func TestUnderChaosEveryReportedRevisionEqualsEtcds(t *testing.T) {
+// TestLoadUnderChaosEveryReportedRevisionEqualsEtcds applies each fault once, or
+// for the real time in SOAK. SEED repeats a run's choice of faults and writes.
+func TestLoadUnderChaosEveryReportedRevisionEqualsEtcds(t *testing.T) {
+	if testing.Short() {
+		t.Skip("chaos")
+	}
 	t.Parallel()
 	seed, soak := chaosSettings(t)
 	t.Logf("SEED=%d", seed)
-	c := newChaos(t, soak)
+	// The timer is made outside the bubble, so it follows the real clock.
+	var soaking atomic.Bool
+	soaking.Store(soak > 0)
+	defer time.AfterFunc(soak, func() { soaking.Store(false) }).Stop()
+	synctest.Test(t, func(t *testing.T) { runChaos(t, seed, soaking.Load) })
+}
+
+func runChaos(t *testing.T, seed uint64, goOn func() bool) {
+	c := newChaos(t)
+	// Far more often than the default, so that heartbeats meet the faults.
 	c.hooks.Heartbeat = 100 * time.Millisecond
+	watchdog := time.AfterFunc(patience, c.cancel)
+	defer watchdog.Stop()
 
 	load, stopLoad := context.WithCancel(c.ctx)
 	var writers, observers sync.WaitGroup
@@ -60,11 +75,12 @@ func TestUnderChaosEveryReportedRevisionEqualsEtcds(t *testing.T) {
 	}
 
 	rng, faults, applied := rand.New(rand.NewPCG(seed, 0)), c.faults(), 0
-	for began := time.Now(); applied == 0 || time.Since(began) < soak && !t.Failed(); {
+	for applied == 0 || goOn() && !t.Failed() {
 		for _, i := range rng.Perm(len(faults)) {
 			faults[i](rng.IntN(len(c.links)))
 			c.awaitWrites()
 			applied++
+			watchdog.Reset(patience)
 		}
 	}
 	stopLoad()
@@ -150,9 +166,9 @@ type chaos struct {
 	recorded     atomic.Int64 // etcd has been read at every revision up to this
 }
 
-func newChaos(t *testing.T, soak time.Duration) *chaos {
+func newChaos(t *testing.T) *chaos {
 	c := &chaos{fixture: newFixture(t, embedtest.Start(t, embedtest.WithMembers(3))), ledger: ledger{claims: map[int64]claim{}}}
-	c.ctx, c.cancel = context.WithTimeout(t.Context(), soak+5*patience)
+	c.ctx, c.cancel = context.WithCancel(t.Context())
 	for i, m := range c.cluster.Members() {
 		link, err := m.NewLink()
 		require.NoError(t, err)
@@ -235,7 +251,7 @@ func (c *chaos) onAnyMember(ctx context.Context, member *int, try func(context.C
 }
 
 // pace limits the load. Nothing depends on its length.
-func pace() { time.Sleep(3 * time.Millisecond) }
+func pace() { time.Sleep(20 * time.Millisecond) }
 
 func (c *chaos) commit(ctx context.Context, member *int, ops ...clientv3.Op) (revision int64) {
 	c.onAnyMember(ctx, member, func(ctx context.Context, cli *clientv3.Client) error {

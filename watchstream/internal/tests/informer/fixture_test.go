@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"iter"
 	"slices"
-	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -22,7 +22,7 @@ import (
 const (
 	prefix = "p/"
 	// patience only turns a hang into a failure.
-	patience = time.Minute
+	patience = 5 * time.Minute
 )
 
 // A watcherKind installs a Watcher in a stock client.
@@ -37,12 +37,13 @@ func ours(tb testing.TB, cli *clientv3.Client) {
 	cli.Watcher = w
 }
 
+// onBothWatchers runs test in virtual time, once with each kind of Watcher.
 func onBothWatchers(t *testing.T, test func(*testing.T, watcherKind)) {
 	t.Parallel()
 	for name, kind := range map[string]watcherKind{"watchstream": ours, "stock": stock} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			test(t, kind)
+			synctest.Test(t, func(t *testing.T) { test(t, kind) })
 		})
 	}
 }
@@ -55,7 +56,7 @@ func dial(tb testing.TB, c *embedtest.Cluster, kind watcherKind, opts ...embedte
 	return cli
 }
 
-// A fixture is a cluster, or a namespace of the shared one, and its true contents.
+// A fixture is a cluster, or a namespace of one, and its true contents.
 type fixture struct {
 	testing.TB
 	ctx       context.Context
@@ -73,14 +74,20 @@ func newFixture(tb testing.TB, c *embedtest.Cluster) *fixture {
 	return &fixture{TB: tb, ctx: ctx, cluster: c, kv: c.Client().KV, hooks: informerhook.Hooks{Heartbeat: time.Hour}}
 }
 
-var namespaces atomic.Int64
-
-func sharedFixture(tb testing.TB) *fixture {
-	f := newFixture(tb, sharedCluster(tb))
-	f.namespace = fmt.Sprintf("/%d/", namespaces.Add(1))
-	f.kv = namespace.NewKV(f.kv, f.namespace)
-	return f
+// namespacedFixture is a namespace of a new cluster of one member.
+func namespacedFixture(tb testing.TB) *fixture {
+	return newFixture(tb, embedtest.Start(tb)).inNamespace("/own/")
 }
+
+// inNamespace returns a fixture for a namespace of f's cluster.
+func (f *fixture) inNamespace(name string) *fixture {
+	confined := newFixture(f.TB, f.cluster)
+	confined.namespace, confined.kv = name, namespace.NewKV(confined.kv, name)
+	return confined
+}
+
+// withHeartbeat gives the informers that start from now on their default heartbeat.
+func (f *fixture) withHeartbeat() { f.hooks.Heartbeat = 0 }
 
 func (f *fixture) client(kind watcherKind, opts ...embedtest.ClientOption) *clientv3.Client {
 	return f.confine(dial(f, f.cluster, kind, opts...))
@@ -152,7 +159,7 @@ func (f *fixture) reach(inf *informer.Informer, revision int64) *informer.Snapsh
 
 func (f *fixture) until(what string, condition func() bool) {
 	f.Helper()
-	require.Eventually(f, condition, patience, time.Millisecond, what)
+	require.Eventually(f, condition, patience, 10*time.Millisecond, what)
 }
 
 // requireTrue checks a snapshot against etcd's own read at its revision, and

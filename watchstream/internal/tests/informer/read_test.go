@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -28,34 +29,31 @@ func (f *fixture) via(kind watcherKind, member int) *clientv3.Client {
 	return f.client(kind, embedtest.Via(f.cluster.Member(member).Endpoint()))
 }
 
-func TestOnALaggingMember(t *testing.T) {
+// Calico's allocator was told here that the block did not exist.
+func TestOnALaggingMemberAReadWaitsForAWriteThatTheWatchLacks(t *testing.T) {
+	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
+		f, lagging := laggingFixture(t)
+		cli := f.via(kind, 2)
+		cli.KV = f.kv
+		tap := newTap(cli)
+		inf := f.start(tap.client())
+		f.reach(inf, f.write(put("open", "1")))
+
+		lagging.Lag(time.Hour)
+		f.write(put("block", "winner"))
+		checks := tap.reads[checkRead].Load()
+		read := f.readLater(inf)
+		f.until("the read has exhausted progress", func() bool { return tap.reads[checkRead].Load() > checks })
+		f.requireTrue(f.read(inf, informer.Stale()), "open=1")
+		lagging.Lag(0)
+		f.requireTrue(read(), "block=winner", "open=1")
+	})
+}
+
+func TestOnALaggingMemberEveryAllocatorThatLosesABlockReadsTheWinners(t *testing.T) {
 	t.Parallel()
-	f, lagging := laggingFixture(t)
-
-	// Calico's allocator was told here that the block did not exist.
-	for name, kind := range map[string]watcherKind{"watchstream": ours, "stock": stock} {
-		t.Run("a read waits for a write that the watch lacks, on "+name, func(t *testing.T) {
-			f := *f
-			f.TB = t
-			f.write(clientv3.OpDelete(prefix, clientv3.WithPrefix()), elsewhere)
-			cli := f.via(kind, 2)
-			cli.KV = f.kv
-			tap := newTap(cli)
-			inf := f.start(tap.client())
-			f.reach(inf, f.write(put("open", "1")))
-
-			lagging.Lag(time.Hour)
-			f.write(put("block", "winner"))
-			checks := tap.reads[checkRead].Load()
-			read := f.readLater(inf)
-			f.until("the read has exhausted progress", func() bool { return tap.reads[checkRead].Load() > checks })
-			f.requireTrue(f.read(inf, informer.Stale()), "open=1")
-			lagging.Lag(0)
-			f.requireTrue(read(), "block=winner", "open=1")
-		})
-	}
-
-	t.Run("every allocator that loses a block reads the winner's", func(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, lagging := laggingFixture(t)
 		const clients, blocks = 12, 8
 		lagging.Lag(20 * time.Millisecond)
 		var (
@@ -109,32 +107,34 @@ func (a *announcing) Done() <-chan struct{} {
 
 func TestConcurrentReadsShareABarrierButNeverOneAlreadySent(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	tap := newTap(f.client(ours))
-	paused, resume := tap.pause(barrierRead, 1)
-	inf := f.start(tap.client())
-	early := f.readLater(inf)
-	<-paused // etcd has answered, with a revision before the write.
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		tap := newTap(f.client(ours))
+		paused, resume := tap.pause(barrierRead, 1)
+		inf := f.start(tap.client())
+		early := f.readLater(inf)
+		<-paused // etcd has answered, with a revision before the write.
 
-	tap.gate.Lock()
-	written := f.write(put("a", "1"))
-	var waiting, done sync.WaitGroup
-	for range 50 {
-		waiting.Add(1)
-		done.Go(func() {
-			s, err := inf.Snapshot(&announcing{Context: f.ctx, waiting: &waiting})
-			if assert.NoError(t, err) {
-				assert.GreaterOrEqual(t, s.Revision(), written)
-			}
-		})
-	}
-	waiting.Wait()
-	resume()
-	f.until("the second barrier", func() bool { return tap.reads[barrierRead].Load() >= 2 })
-	tap.gate.Unlock()
-	done.Wait()
-	early()
-	require.EqualValues(t, 2, tap.reads[barrierRead].Load())
+		tap.hold()
+		written := f.write(put("a", "1"))
+		var waiting, done sync.WaitGroup
+		for range 50 {
+			waiting.Add(1)
+			done.Go(func() {
+				s, err := inf.Snapshot(&announcing{Context: f.ctx, waiting: &waiting})
+				if assert.NoError(t, err) {
+					assert.GreaterOrEqual(t, s.Revision(), written)
+				}
+			})
+		}
+		waiting.Wait()
+		resume()
+		f.until("the second barrier", func() bool { return tap.reads[barrierRead].Load() >= 2 })
+		tap.release()
+		done.Wait()
+		early()
+		require.EqualValues(t, 2, tap.reads[barrierRead].Load())
+	})
 }
 
 // uncheckable never answers a check of the prefix, which leaves only progress.
@@ -150,7 +150,7 @@ func (u uncheckable) Get(ctx context.Context, key string, opts ...clientv3.OpOpt
 
 func TestAQuietPrefixIsReadThroughProgressThatNoOtherWatchSees(t *testing.T) {
 	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
-		f := sharedFixture(t)
+		f := namespacedFixture(t)
 		cli := f.client(kind)
 		cli.KV = uncheckable{cli.KV}
 		bystander := cli.Watch(clientv3.WithRequireLeader(f.ctx), "bystander")
@@ -171,30 +171,32 @@ func TestAQuietPrefixIsReadThroughProgressThatNoOtherWatchSees(t *testing.T) {
 
 func TestWaitRevisionWaitsForARevisionThatDoesNotExistYet(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, embedtest.Start(t))
-	tap := newTap(f.client(ours))
-	inf := f.start(tap.client())
-	listed := f.read(inf, informer.Stale()).Revision()
-	f.reach(inf, listed)
-	require.Zero(t, tap.reads[barrierRead].Load(), "neither call needed etcd")
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, embedtest.Start(t))
+		tap := newTap(f.client(ours))
+		inf := f.start(tap.client())
+		listed := f.read(inf, informer.Stale()).Revision()
+		f.reach(inf, listed)
+		require.Zero(t, tap.reads[barrierRead].Load(), "neither call needed etcd")
 
-	reached := make(chan *informer.Snapshot)
-	go func() {
-		s, err := inf.WaitRevision(f.ctx, listed+2)
-		assert.NoError(t, err)
-		reached <- s
-	}()
-	f.until("it has looked", func() bool { return tap.reads[barrierRead].Load() > 0 })
-	f.write(put("a", "1"))
-	f.write(elsewhere)
-	s := <-reached
-	require.Equal(t, listed+2, s.Revision())
-	f.requireTrue(s, "a=1")
+		reached := make(chan *informer.Snapshot)
+		go func() {
+			s, err := inf.WaitRevision(f.ctx, listed+2)
+			assert.NoError(t, err)
+			reached <- s
+		}()
+		f.until("it has looked", func() bool { return tap.reads[barrierRead].Load() > 0 })
+		f.write(put("a", "1"))
+		f.write(elsewhere)
+		s := <-reached
+		require.Equal(t, listed+2, s.Revision())
+		f.requireTrue(s, "a=1")
+	})
 }
 
 func TestReadsAreConsistentThroughGRPCProxy(t *testing.T) {
 	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
-		f := sharedFixture(t)
+		f := namespacedFixture(t)
 		proxy, err := f.cluster.NewProxy()
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, proxy.Close()) })
@@ -207,11 +209,13 @@ func TestProgressIsNeverRequestedFromServersWhereItCanOvertakeEvents(t *testing.
 	for _, server := range []string{"old etcd", "kine"} {
 		t.Run(server, func(t *testing.T) {
 			t.Parallel()
-			f := sharedFixture(t)
-			tap := newTap(f.client(stock))
-			tap.old, tap.kine = server == "old etcd", server == "kine"
-			f.requireConsistentReads(f.start(tap.client()))
-			require.Zero(t, tap.progressRequests.Load())
+			synctest.Test(t, func(t *testing.T) {
+				f := namespacedFixture(t)
+				tap := newTap(f.client(stock))
+				tap.old, tap.kine = server == "old etcd", server == "kine"
+				f.requireConsistentReads(f.start(tap.client()))
+				require.Zero(t, tap.progressRequests.Load())
+			})
 		})
 	}
 }
@@ -255,69 +259,76 @@ func TestWithoutProgressAReadWaitsForAnEventOnItsWay(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			f := sharedFixture(t)
-			tap, inf := oldServer(f)
-			tap.gate.Lock()
-			f.write(c.ops...)
-			f.write(elsewhere)
-			tap.inject <- f.progressNow() // It has overtaken the event.
-			read := f.readLater(inf)
-			f.until("the check", func() bool { return tap.reads[checkRead].Load() > 0 })
-			tap.gate.Unlock()
-			f.requireTrue(read(), c.want...)
+			synctest.Test(t, func(t *testing.T) {
+				f := namespacedFixture(t)
+				tap, inf := oldServer(f)
+				tap.hold()
+				f.write(c.ops...)
+				f.write(elsewhere)
+				tap.inject <- f.progressNow() // It has overtaken the event.
+				read := f.readLater(inf)
+				f.until("the check", func() bool { return tap.reads[checkRead].Load() > 0 })
+				tap.release()
+				f.requireTrue(read(), c.want...)
+			})
 		})
 	}
 }
 
 func TestAKeyThatCameAndWentReachesSubscribersButTakesNoReaderBack(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	tap, inf := oldServer(f)
-	sub := f.subscribe(inf)
-	sub.next()
-	tap.gate.Lock()
-	f.write(put("brief", "1"))
-	f.write(del("brief"))
-	f.write(elsewhere)
-	read := f.read(inf)
-	f.requireTrue(read, "a=1")
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		tap, inf := oldServer(f)
+		sub := f.subscribe(inf)
+		sub.next()
+		tap.hold()
+		f.write(put("brief", "1"))
+		f.write(del("brief"))
+		f.write(elsewhere)
+		read := f.read(inf)
+		f.requireTrue(read, "a=1")
 
-	tap.gate.Unlock()
-	sub.expect("added brief=1")
-	sub.expect("deleted brief=1")
-	require.Equal(t, read.Revision(), f.read(inf, informer.Stale()).Revision())
+		tap.release()
+		sub.expect("added brief=1")
+		sub.expect("deleted brief=1")
+		require.Equal(t, read.Revision(), f.read(inf, informer.Stale()).Revision())
+	})
 }
 
 func TestProgressThatProvesDishonestIsGivenUp(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	tap := newTap(f.client(ours))
-	inf := f.start(tap.client())
-	f.until("progress is in use", func() bool {
-		f.reach(inf, f.write(elsewhere))
-		return tap.progressRequests.Load() > 0
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		tap := newTap(f.client(ours))
+		inf := f.start(tap.client())
+		f.until("progress is in use", func() bool {
+			f.reach(inf, f.write(elsewhere))
+			return tap.progressRequests.Load() > 0
+		})
+		sub := f.subscribe(inf)
+		sub.expect()
+
+		tap.hold()
+		written := f.write(put("a", "1"))
+		tap.inject <- f.progressNow()
+		f.until("it is believed", func() bool { return f.read(inf, informer.Stale()).Revision() >= written })
+		tap.release()
+		require.True(t, sub.expect("added a=1").Diff)
+
+		requests := tap.progressRequests.Load()
+		f.requireTrue(f.reach(inf, f.write(elsewhere)), "a=1")
+		require.Equal(t, requests, tap.progressRequests.Load())
 	})
-	sub := f.subscribe(inf)
-	sub.expect()
-
-	tap.gate.Lock()
-	written := f.write(put("a", "1"))
-	tap.inject <- f.progressNow()
-	f.until("it is believed", func() bool { return f.read(inf, informer.Stale()).Revision() >= written })
-	tap.gate.Unlock()
-	require.True(t, sub.expect("added a=1").Diff)
-
-	requests := tap.progressRequests.Load()
-	f.requireTrue(f.reach(inf, f.write(elsewhere)), "a=1")
-	require.Equal(t, requests, tap.progressRequests.Load())
 }
 
 func TestAReadOutlivesAWatchThatHasGoneSilent(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	f.hooks.StallTimeout = time.Millisecond
-	tap, inf := oldServer(f)
-	tap.lose.Store(true)
-	f.write(put("a", "2"))
-	f.requireTrue(f.read(inf), "a=2")
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		tap, inf := oldServer(f)
+		tap.lose.Store(true)
+		f.write(put("a", "2"))
+		f.requireTrue(f.read(inf), "a=2")
+	})
 }

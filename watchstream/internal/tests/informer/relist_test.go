@@ -2,6 +2,7 @@ package informer
 
 import (
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -39,20 +40,22 @@ func TestAfterCompactionExactlyTheDifferenceIsEmitted(t *testing.T) {
 
 func TestAListThatIsCompactedHalfwayStartsAgain(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, embedtest.Start(t))
-	f.write(put("a", "1"), put("b", "1"))
-	tap := newTap(f.client(ours))
-	paused, resume := tap.pause(pageRead, 1)
-	inf, err := informer.New(f.ctx, tap.client(), prefix, informer.WithPageSize(1))
-	require.NoError(t, err)
-	defer inf.Stop()
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, embedtest.Start(t))
+		f.write(put("a", "1"), put("b", "1"))
+		tap := newTap(f.client(ours))
+		paused, resume := tap.pause(pageRead, 1)
+		inf, err := informer.New(f.ctx, tap.client(), prefix, informer.WithPageSize(1))
+		require.NoError(t, err)
+		defer inf.Stop()
 
-	<-paused
-	f.write(put("a", "2"), put("b", "2"))
-	_, err = f.cluster.Compact(f.ctx)
-	require.NoError(t, err)
-	resume()
-	f.subscribe(inf).expect("added a=2", "added b=2")
+		<-paused
+		f.write(put("a", "2"), put("b", "2"))
+		_, err = f.cluster.Compact(f.ctx)
+		require.NoError(t, err)
+		resume()
+		f.subscribe(inf).expect("added a=2", "added b=2")
+	})
 }
 
 func TestAfterARollbackOrReplacementExactlyTheDifferenceIsEmitted(t *testing.T) {
@@ -94,75 +97,83 @@ func TestAfterARollbackOrReplacementExactlyTheDifferenceIsEmitted(t *testing.T) 
 
 func TestWithWatchstreamARollbackIsNoticedWithoutARead(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, embedtest.Start(t))
-	backup, err := f.cluster.Snapshot(f.ctx)
-	require.NoError(t, err)
-	sub := f.subscribe(f.start(f.client(ours)))
-	sub.expect()
-	f.write(put("a", "1"))
-	sub.expect("added a=1")
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, embedtest.Start(t))
+		backup, err := f.cluster.Snapshot(f.ctx)
+		require.NoError(t, err)
+		sub := f.subscribe(f.start(f.client(ours)))
+		sub.expect()
+		f.write(put("a", "1"))
+		sub.expect("added a=1")
 
-	require.NoError(t, f.cluster.Restore(f.ctx, backup))
-	f.requireTrue(sub.expect("deleted a=1").Snapshot)
+		require.NoError(t, f.cluster.Restore(f.ctx, backup))
+		f.requireTrue(sub.expect("deleted a=1").Snapshot)
+	})
 }
 
 func TestReadersNeverSeeHalfARelist(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	f.write(put("a", "1"), put("b", "1"))
-	tap := newTap(f.client(ours))
-	tap.lose.Store(true)
-	paused, resume := tap.pause(pageRead, 4)
-	inf := f.start(tap.client(), informer.WithPageSize(1))
-	f.write(put("a", "2"), put("b", "2"))
-	tap.inject <- compacted
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		f.write(put("a", "1"), put("b", "1"))
+		tap := newTap(f.client(ours))
+		tap.lose.Store(true)
+		paused, resume := tap.pause(pageRead, 4)
+		inf := f.start(tap.client(), informer.WithPageSize(1))
+		f.write(put("a", "2"), put("b", "2"))
+		tap.inject <- compacted
 
-	<-paused // on the relist's second page
-	f.requireTrue(f.read(inf, informer.Stale()), "a=1", "b=1")
-	tap.lose.Store(false)
-	resume()
-	f.requireTrue(f.read(inf), "a=2", "b=2")
+		<-paused // on the relist's second page
+		f.requireTrue(f.read(inf, informer.Stale()), "a=1", "b=1")
+		tap.lose.Store(false)
+		resume()
+		f.requireTrue(f.read(inf), "a=2", "b=2")
+	})
 }
 
 // Kubernetes' informer looked for deleted keys in a store that its consumer
 // filled. A key whose add was still queued was not there, and so never deleted.
 func TestARelistDeletesAKeyWhoseAddIsStillQueued(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	tap := newTap(f.client(ours))
-	inf := f.start(tap.client())
-	sub := f.subscribe(inf)
-	sub.expect()
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		tap := newTap(f.client(ours))
+		inf := f.start(tap.client())
+		sub := f.subscribe(inf)
+		sub.expect()
 
-	f.reach(inf, f.write(put("a", "1")))
-	tap.lose.Store(true)
-	deleted := f.write(del("a"))
-	tap.inject <- compacted
-	f.until("the relist", func() bool { return f.read(inf, informer.Stale()).Revision() >= deleted })
+		f.reach(inf, f.write(put("a", "1")))
+		tap.lose.Store(true)
+		deleted := f.write(del("a"))
+		tap.inject <- compacted
+		f.until("the relist", func() bool { return f.read(inf, informer.Stale()).Revision() >= deleted })
 
-	sub.expect("added a=1")
-	sub.expect("deleted a=1")
+		sub.expect("added a=1")
+		sub.expect("deleted a=1")
+	})
 }
 
 func TestAWatchThatFailsIsResumedWithoutSkippingAChange(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	tap := newTap(f.client(ours))
-	sub := f.subscribe(f.start(tap.client()))
-	sub.expect()
-	f.until("the watch", func() bool { return tap.watches.Load() == 1 })
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		tap := newTap(f.client(ours))
+		sub := f.subscribe(f.start(tap.client()))
+		sub.expect()
+		f.until("the watch", func() bool { return tap.watches.Load() == 1 })
 
-	tap.lose.Store(true)
-	f.write(put("a", "1"), put("b", "1"))
-	f.write(del("a"))
-	f.until("both are lost", func() bool { return tap.lost.Load() == 3 })
-	tap.lose.Store(false)
-	tap.inject <- failure
+		tap.lose.Store(true)
+		f.write(put("a", "1"), put("b", "1"))
+		f.write(del("a"))
+		f.until("both are lost", func() bool { return tap.lost.Load() == 3 })
+		tap.lose.Store(false)
+		tap.inject <- failure
 
-	// They arrive as one catch-up response, and are still a revision each.
-	f.requireTrue(sub.expect("added a=1", "added b=1").Snapshot, "a=1", "b=1")
-	f.requireTrue(sub.expect("deleted a=1").Snapshot, "b=1")
-	require.EqualValues(t, 1, tap.reads[pageRead].Load())
+		// They arrive as one catch-up response, and are still a revision each.
+		f.requireTrue(sub.expect("added a=1", "added b=1").Snapshot, "a=1", "b=1")
+		f.requireTrue(sub.expect("deleted a=1").Snapshot, "b=1")
+		require.EqualValues(t, 1, tap.reads[pageRead].Load())
+	})
 }
 
 func TestAnEventThatRevealsALostOneCausesARelist(t *testing.T) {
@@ -178,44 +189,48 @@ func TestAnEventThatRevealsALostOneCausesARelist(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			f := sharedFixture(t)
-			f.write(put("a", "1"))
-			tap := newTap(f.client(ours))
-			tap.lose.Store(true)
-			sub := f.subscribe(f.start(tap.client()))
-			sub.next()
-			f.write(c.lost)
-			f.until("it is lost", func() bool { return tap.lost.Load() == 1 })
-			tap.lose.Store(false)
-			f.write(put("b", "1"), c.revealing)
-			require.True(t, sub.expect(c.want...).Diff)
+			synctest.Test(t, func(t *testing.T) {
+				f := namespacedFixture(t)
+				f.write(put("a", "1"))
+				tap := newTap(f.client(ours))
+				tap.lose.Store(true)
+				sub := f.subscribe(f.start(tap.client()))
+				sub.next()
+				f.write(c.lost)
+				f.until("it is lost", func() bool { return tap.lost.Load() == 1 })
+				tap.lose.Store(false)
+				f.write(put("b", "1"), c.revealing)
+				require.True(t, sub.expect(c.want...).Diff)
+			})
 		})
 	}
 }
 
 func TestARollbackBehindWhatReadersSawIsNoticedWhenTheWatchResumes(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, embedtest.Start(t))
-	f.write(put("a", "1"))
-	backup, err := f.cluster.Snapshot(f.ctx)
-	require.NoError(t, err)
-	tap := newTap(f.client(stock))
-	tap.old = true
-	inf := f.start(tap.client())
-	f.write(elsewhere)
-	f.reach(inf, f.write(elsewhere)) // by a check, which leaves the watch's revision behind
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, embedtest.Start(t))
+		f.write(put("a", "1"))
+		backup, err := f.cluster.Snapshot(f.ctx)
+		require.NoError(t, err)
+		tap := newTap(f.client(stock))
+		tap.old = true
+		inf := f.start(tap.client())
+		f.write(elsewhere)
+		f.reach(inf, f.write(elsewhere)) // by a check, which leaves the watch's revision behind
 
-	require.NoError(t, f.cluster.Restore(f.ctx, backup))
-	tap.inject <- failure
-	f.until("the next watch", func() bool { return tap.watches.Load() == 2 })
-	f.write(put("a", "2"))
-	f.write(elsewhere)
-	f.requireTrue(f.read(inf), "a=2")
+		require.NoError(t, f.cluster.Restore(f.ctx, backup))
+		tap.inject <- failure
+		f.until("the next watch", func() bool { return tap.watches.Load() == 2 })
+		f.write(put("a", "2"))
+		f.write(elsewhere)
+		f.requireTrue(f.read(inf), "a=2")
+	})
 }
 
 func TestARevisionOverTheClientsMessageLimitIsListed(t *testing.T) {
 	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
-		f := sharedFixture(t)
+		f := namespacedFixture(t)
 		sub := f.subscribe(f.start(f.client(kind, smallMessages)))
 		sub.expect()
 		f.write(largePuts()...)

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -88,44 +89,46 @@ func (r *failedReads) Get(ctx context.Context, key string, opts ...clientv3.OpOp
 
 func TestALostQuorumShowsAndClears(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, embedtest.Start(t, embedtest.WithMembers(3)))
-	f.kv = f.via(stock, 0).KV
-	// Stopping a leader would cause an election, and so perhaps a brief stall before the real one.
-	f.until("the surviving member leads", func() bool {
-		leader, err := f.cluster.Leader(f.ctx)
-		survivor := f.cluster.Member(0)
-		return err == nil && (leader == survivor || leader.Server().MoveLeader(f.ctx, leader.ID(), survivor.ID()) == nil)
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, embedtest.Start(t, embedtest.WithMembers(3)))
+		f.kv = f.via(stock, 0).KV
+		// Stopping a leader would cause an election, and so perhaps a brief stall before the real one.
+		f.until("the surviving member leads", func() bool {
+			leader, err := f.cluster.Leader(f.ctx)
+			survivor := f.cluster.Member(0)
+			return err == nil && (leader == survivor || leader.Server().MoveLeader(f.ctx, leader.ID(), survivor.ID()) == nil)
+		})
+		f.write(elsewhere)
+		subjects := map[*tagged]*failedReads{}
+		for _, kind := range []watcherKind{ours, stock} {
+			cli := f.via(kind, 0)
+			reads := countFailedReads(cli)
+			subjects[f.startTagged(cli)] = reads
+		}
+
+		f.cluster.Member(1).Stop()
+		f.cluster.Member(2).Stop()
+		stalled := map[*tagged]informer.Status{}
+		for inf, reads := range subjects {
+			stalled[inf] = f.requireStall(inf, reads)
+			require.Equal(t, 1, inf.logs.FilterField(zap.Error(rpctypes.ErrNoLeader)).FilterLevelExact(zap.WarnLevel).Len())
+		}
+
+		require.NoError(t, f.cluster.Member(1).Restart(f.ctx))
+		for inf, status := range stalled {
+			f.requireRecovery(inf, status)
+		}
+		f.write(put("a", "1"))
+		for inf := range subjects {
+			f.until("the watch delivers again", func() bool { return inf.Status().Keys == 1 })
+		}
 	})
-	f.write(elsewhere)
-	subjects := map[*tagged]*failedReads{}
-	for _, kind := range []watcherKind{ours, stock} {
-		cli := f.via(kind, 0)
-		reads := countFailedReads(cli)
-		subjects[f.startTagged(cli)] = reads
-	}
-
-	f.cluster.Member(1).Stop()
-	f.cluster.Member(2).Stop()
-	stalled := map[*tagged]informer.Status{}
-	for inf, reads := range subjects {
-		stalled[inf] = f.requireStall(inf, reads)
-		require.Equal(t, 1, inf.logs.FilterField(zap.Error(rpctypes.ErrNoLeader)).FilterLevelExact(zap.WarnLevel).Len())
-	}
-
-	require.NoError(t, f.cluster.Member(1).Restart(f.ctx))
-	for inf, status := range stalled {
-		f.requireRecovery(inf, status)
-	}
-	f.write(put("a", "1"))
-	for inf := range subjects {
-		f.until("the watch delivers again", func() bool { return inf.Status().Keys == 1 })
-	}
 }
 
 func TestARevokedPermissionShowsAndClears(t *testing.T) {
 	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
 		f := newFixture(t, embedtest.Start(t, embedtest.WithAuth()))
-		f.hooks.Heartbeat = 50 * time.Millisecond
+		f.withHeartbeat()
 		require.NoError(t, f.cluster.AddUser(f.ctx, "reader", "password", prefix))
 		link, err := f.cluster.Member(0).NewLink()
 		require.NoError(t, err)
@@ -133,7 +136,6 @@ func TestARevokedPermissionShowsAndClears(t *testing.T) {
 		reads := countFailedReads(cli)
 		inf := f.startTagged(cli)
 		f.reach(inf.Informer, f.write(put("a", "0")))
-		inf.logs.TakeAll() // A busy machine may have made that read time out once.
 
 		// etcd goes on serving a watch that is open, and refuses it once it has to reconnect.
 		for _, reconnect := range []bool{false, true} {
@@ -159,33 +161,37 @@ func TestARevokedPermissionShowsAndClears(t *testing.T) {
 
 func TestAHeartbeatNoticesARollbackThatTheStockWatcherHides(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, embedtest.Start(t))
-	f.hooks.Heartbeat = 50 * time.Millisecond
-	backup, err := f.cluster.Snapshot(f.ctx)
-	require.NoError(t, err)
-	f.write(put("a", "1"))
-	sub := f.subscribe(f.start(f.client(stock)))
-	sub.expect("added a=1")
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, embedtest.Start(t))
+		f.withHeartbeat()
+		backup, err := f.cluster.Snapshot(f.ctx)
+		require.NoError(t, err)
+		f.write(put("a", "1"))
+		sub := f.subscribe(f.start(f.client(stock)))
+		sub.expect("added a=1")
 
-	require.NoError(t, f.cluster.Restore(f.ctx, backup))
-	sub.expect("deleted a=1")
+		require.NoError(t, f.cluster.Restore(f.ctx, backup))
+		sub.expect("deleted a=1")
+	})
 }
 
 func TestTheMetricsAreTheStatus(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	inf := f.startTagged(f.client(ours))
-	expect := f.follow(inf)
-	expect()
-	began := time.Now()
-	written := f.write(put("a", "1"), put("b", "1"), put("c", "secret"))
-	expect("added a [1] []", "added b [1] []", "invalid c [] []")
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		inf := f.startTagged(f.client(ours))
+		expect := f.follow(inf)
+		expect()
+		began := time.Now()
+		written := f.write(put("a", "1"), put("b", "1"), put("c", "secret"))
+		expect("added a [1] []", "added b [1] []", "invalid c [] []")
 
-	contact := inf.Status().LastContact
-	require.WithinRange(t, contact, began, time.Now())
-	require.Equal(t, map[string]float64{
-		"synced": 1, "stalled": 0, "revision": float64(written), "keys": 3, "invalid_keys": 1,
-		"last_contact_timestamp_seconds": float64(contact.UnixMilli()) / 1000,
-	}, f.scrape(inf))
-	require.ErrorContains(t, prometheus.NewRegistry().Register(informermetrics.NewCollector(nil)), "the Informer is nil")
+		contact := inf.Status().LastContact
+		require.WithinRange(t, contact, began, time.Now())
+		require.Equal(t, map[string]float64{
+			"synced": 1, "stalled": 0, "revision": float64(written), "keys": 3, "invalid_keys": 1,
+			"last_contact_timestamp_seconds": float64(contact.UnixMilli()) / 1000,
+		}, f.scrape(inf))
+		require.ErrorContains(t, prometheus.NewRegistry().Register(informermetrics.NewCollector(nil)), "the Informer is nil")
+	})
 }

@@ -2,7 +2,6 @@ package informer
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -30,8 +29,8 @@ type tap struct {
 
 	// inject delivers a response on the open watch, ahead of any that is held.
 	inject chan clientv3.WatchResponse
-	// gate, while locked, holds back the watch's responses.
-	gate sync.RWMutex
+	// gate is full while the watch's responses are held back. A wait for a mutex would stop virtual time.
+	gate chan struct{}
 	// lose makes the watch lose its responses, of which lost counts the events.
 	lose atomic.Bool
 	lost atomic.Int64
@@ -46,8 +45,12 @@ const (
 )
 
 func newTap(cli *clientv3.Client) *tap {
-	return &tap{KV: cli.KV, Watcher: cli.Watcher, inject: make(chan clientv3.WatchResponse)}
+	return &tap{KV: cli.KV, Watcher: cli.Watcher, inject: make(chan clientv3.WatchResponse), gate: make(chan struct{}, 1)}
 }
+
+// hold holds back the watch's responses until release.
+func (t *tap) hold()    { t.gate <- struct{}{} }
+func (t *tap) release() { <-t.gate }
 
 func (t *tap) client() *clientv3.Client { return &clientv3.Client{KV: t, Watcher: t} }
 
@@ -108,9 +111,9 @@ func (t *tap) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) 
 	}
 	go func() {
 		for resp := range in {
-			t.gate.RLock()
+			t.hold()
 			lose := t.lose.Load()
-			t.gate.RUnlock()
+			t.release()
 			if lose {
 				t.lost.Add(int64(len(resp.Events)))
 			} else {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -26,24 +27,26 @@ func countStreams(n *atomic.Int64) embedtest.ClientOption {
 
 func TestAReadBetweenTwoWatchesLeavesNoStreamOpen(t *testing.T) {
 	t.Parallel()
-	f := sharedFixture(t)
-	var streams atomic.Int64
-	tap := newTap(f.client(stock, countStreams(&streams)))
-	paused, resume := tap.pause(barrierRead, 1)
-	inf := f.start(tap.client())
-	defer resume()
-	tap.inject <- failure
-	<-paused // The owner is checking the cluster before it watches again.
-	f.until("the watch's stream is closed", func() bool { return streams.Load() == 0 })
+	synctest.Test(t, func(t *testing.T) {
+		f := namespacedFixture(t)
+		var streams atomic.Int64
+		tap := newTap(f.client(stock, countStreams(&streams)))
+		paused, resume := tap.pause(barrierRead, 1)
+		inf := f.start(tap.client())
+		defer resume()
+		tap.inject <- failure
+		<-paused // The owner is checking the cluster before it watches again.
+		f.until("the watch's stream is closed", func() bool { return streams.Load() == 0 })
 
-	f.reach(inf, f.write(elsewhere))
-	require.Zero(t, tap.progressRequests.Load())
-	f.until("the probe's stream is closed", func() bool { return streams.Load() == 0 })
+		f.reach(inf, f.write(elsewhere))
+		require.Zero(t, tap.progressRequests.Load())
+		f.until("the probe's stream is closed", func() bool { return streams.Load() == 0 })
+	})
 }
 
 func TestStoppingAsTheWatchOpensLeavesNoStreamOpen(t *testing.T) {
 	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
-		f := sharedFixture(t)
+		f := namespacedFixture(t)
 		var streams atomic.Int64
 		cli := f.client(kind, countStreams(&streams))
 		for range 20 {

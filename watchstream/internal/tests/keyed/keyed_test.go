@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -39,15 +40,19 @@ func byKey(handled <-chan keyed.Item[string], n int) map[string][]string {
 	return got
 }
 
-func TestSourcesOnEtcd(t *testing.T) {
+// startEtcd returns a cluster, and a function that commits ops to it as one revision.
+func startEtcd(t *testing.T) (*embedtest.Cluster, func(ops ...clientv3.Op)) {
 	cluster := embedtest.Start(t)
-	cli := cluster.Client()
-	do := func(ops ...clientv3.Op) {
-		_, err := cli.Txn(t.Context()).Then(ops...).Commit()
+	return cluster, func(ops ...clientv3.Op) {
+		_, err := cluster.Client().Txn(t.Context()).Then(ops...).Commit()
 		require.NoError(t, err)
 	}
+}
 
-	t.Run("a watch is handled by key", func(t *testing.T) {
+func TestAWatchIsHandledByKey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cluster, do := startEtcd(t)
+		cli := cluster.Client()
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		d, handled := describing(t, eventType)
@@ -64,8 +69,12 @@ func TestSourcesOnEtcd(t *testing.T) {
 		drain(t, d)
 		require.ErrorIs(t, <-ended, keyed.ErrStopped)
 	})
+}
 
-	t.Run("an informer's changes are handled by key", func(t *testing.T) {
+func TestAnInformersChangesAreHandledByKey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cluster, do := startEtcd(t)
+		cli := cluster.Client()
 		ctx := t.Context()
 		do(clientv3.OpPut("i/a", "1"))
 		inf, err := informer.New(ctx, cli, "i/")
@@ -86,8 +95,12 @@ func TestSourcesOnEtcd(t *testing.T) {
 		require.ErrorIs(t, <-ended, informer.ErrStopped)
 		drain(t, d)
 	})
+}
 
-	t.Run("a watch's error is returned as it is", func(t *testing.T) {
+func TestAWatchsErrorIsReturnedAsItIs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cluster, do := startEtcd(t)
+		cli := cluster.Client()
 		do(clientv3.OpPut("k", ""))
 		_, err := cluster.Compact(t.Context())
 		require.NoError(t, err)
