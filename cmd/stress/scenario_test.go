@@ -12,6 +12,14 @@ import (
 	"github.com/watchstream/etcdwatch/cmd/stress/internal/result"
 )
 
+// skipIfShort is for the tests whose names begin with TestLoad, and no others.
+func skipIfShort(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("a load test")
+	}
+}
+
 func peak(points []result.Point) (highest float64) {
 	for _, p := range points {
 		highest = max(highest, p.Value)
@@ -37,7 +45,8 @@ func TestWithFiveWatchesEverybodyPasses(t *testing.T) {
 	}
 }
 
-func TestAStormHangsTheStockClientAndNotTheNextRun(t *testing.T) {
+func TestLoadAStormHangsTheStockClientAndNotTheNextRun(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	page := filepath.Join(t.TempDir(), "page.html")
 	s := stress(t, 0, "--watches", "3000", "--transport", "inprocess", "--hang-timeout", "2s", "-w", "json", "--report", page).session(t)
@@ -61,7 +70,8 @@ func TestAStormHangsTheStockClientAndNotTheNextRun(t *testing.T) {
 	require.Equal(t, 2, strings.Count(string(html), ">cancel</text>"))
 }
 
-func TestAloneTheStockClientDecidesTheExitCode(t *testing.T) {
+func TestLoadAloneTheStockClientDecidesTheExitCode(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	in := stress(t, terminal.Failed, "--watches", "3000", "--client", "stock", "--transport", "inprocess", "--hang-timeout", "1s")
 	require.Contains(t, in.stdout.String(), "HUNG")
@@ -71,7 +81,8 @@ func TestAloneTheStockClientDecidesTheExitCode(t *testing.T) {
 	}
 }
 
-func TestAKilledProcessHangsOnlyAGatewayOnTheStockClient(t *testing.T) {
+func TestLoadAKilledProcessHangsOnlyAGatewayOnTheStockClient(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	s := stress(t, 0, "kill", "--watches", "2000", "--hang-timeout", "2s", "-w", "json").session(t)
 	require.Equal(t, []string{"stock, inprocess: hung", "watchstream, inprocess: pass"}, verdicts(s))
@@ -86,7 +97,8 @@ func TestAfterAReconnectOnlyTheStockClientReplaysAWrite(t *testing.T) {
 	require.Contains(t, s.Runs[0].Reason, "before the watch's start")
 }
 
-func TestBothClientsPassTheGentleScenarios(t *testing.T) {
+func TestLoadBothClientsPassTheGentleScenarios(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	for _, line := range []string{
 		"storm --watches 10 --keys 1 --transport tcp",
@@ -106,14 +118,16 @@ func TestBothClientsPassTheGentleScenarios(t *testing.T) {
 	}
 }
 
-func TestWatchstreamPassesChaos(t *testing.T) {
+func TestLoadWatchstreamPassesChaos(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	s := stress(t, 0, "chaos", "--watches", "20", "--duration", "4s", "--client", "watchstream", "-w", "json").session(t)
 	require.Equal(t, []string{"watchstream, tcp: pass"}, verdicts(s))
 	require.NotEmpty(t, s.Runs[0].Timeline.Marks)
 }
 
-func TestUnderASharedPrefixTheServerHasOneWatcher(t *testing.T) {
+func TestLoadUnderASharedPrefixTheServerHasOneWatcher(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	for _, args := range [][]string{{"storm"}, {"reconnect", "--drops", "1"}} {
 		s := stress(t, 0, append(args, "--shared-prefix", "--watches", "100", "--client", "watchstream", "-w", "json")...).session(t)

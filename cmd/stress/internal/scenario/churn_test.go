@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -27,18 +28,20 @@ func (w *tailless) Watch(ctx context.Context, key string, opts ...clientv3.OpOpt
 }
 
 func TestEventsLostAtTheEndOfAReplacedWatchFail(t *testing.T) {
-	run := conductOnOneMember(t, result.Parameters{Watches: churners + 4, Keys: 1, Rate: 100}, func(r *rig) error {
-		require.NoError(t, r.connect(nil))
-		flaw := &tailless{Watcher: r.subject, key: r.loadKey(0)}
-		flaw.struck.Store(true)
-		r.watcher = flaw
-		replaced, err := r.startChurn()
-		require.NoError(t, err)
-		// The first watches may be replaced before anything is written, so a later one is struck.
-		require.NoError(t, r.await("", func() int { return r.kept - int(replaced.Load()) }, neverOpened))
-		flaw.struck.Store(false)
-		return r.await("", func() int { return 3*r.kept - int(replaced.Load()) }, neverOpened)
+	synctest.Test(t, func(t *testing.T) {
+		run := conductOnOneMember(t, result.Parameters{Watches: churners + 4, Keys: 1, Rate: 100}, func(r *rig) error {
+			require.NoError(t, r.connect(nil))
+			flaw := &tailless{Watcher: r.subject, key: r.loadKey(0)}
+			flaw.struck.Store(true)
+			r.watcher = flaw
+			replaced, err := r.startChurn()
+			require.NoError(t, err)
+			// The first watches may be replaced before anything is written, so a later one is struck.
+			require.NoError(t, r.await("", func() int { return r.kept - int(replaced.Load()) }, neverOpened))
+			flaw.struck.Store(false)
+			return r.await("", func() int { return 3*r.kept - int(replaced.Load()) }, neverOpened)
+		})
+		require.Equal(t, result.Fail, run.Verdict, run.Reason)
+		require.Positive(t, run.Lost)
 	})
-	require.Equal(t, result.Fail, run.Verdict, run.Reason)
-	require.Positive(t, run.Lost)
 }

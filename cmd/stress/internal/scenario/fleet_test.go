@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -62,52 +63,58 @@ func logIn(ctx context.Context, conn *grpc.ClientConn, cfg clientv3.Config) erro
 }
 
 func TestAStockFleetIsSilentOnAPartitionedMember(t *testing.T) {
-	run := judgeFleet(t, result.Stock, fleetMembers, (*fleet).run)
-	require.Equal(t, result.Fail, run.Verdict, run.Reason)
-	require.Regexp(t, `^\d watches stayed silent for as long as the partition lasted \(.*\)\. The member served \d\.$`, run.Reason)
-	require.Zero(t, run.Lost, "the events came once the member was back")
+	synctest.Test(t, func(t *testing.T) {
+		run := judgeFleet(t, result.Stock, fleetMembers, (*fleet).run)
+		require.Equal(t, result.Fail, run.Verdict, run.Reason)
+		require.Regexp(t, `^\d watches stayed silent for as long as the partition lasted \(.*\)\. The member served \d\.$`, run.Reason)
+		require.Zero(t, run.Lost, "the events came once the member was back")
 
-	f := run.Fleet
-	require.Equal(t, 2*testClients, f.Open.Logins, "one for each client and one for its stream")
-	require.Zero(t, f.Quiet.Logins)
-	require.Zero(t, *f.IdleRate)
-	require.GreaterOrEqual(t, f.Drop.Logins, testClients)
-	require.Zero(t, f.Drop.Silent)
-	require.Greater(t, f.Partition.Hit, testClients/fleetMembers)
-	require.Equal(t, f.Partition.Hit, f.Partition.Silent)
-	require.EqualValues(t, f.Open.Logins+f.Drop.Logins+f.Partition.Logins, run.Timeline.Logins[len(run.Timeline.Logins)-1].Value)
-	require.True(t, slices.ContainsFunc(run.Timeline.Overdue, func(p result.Point) bool { return p.Value > 500 }))
+		f := run.Fleet
+		require.Equal(t, 2*testClients, f.Open.Logins, "one for each client and one for its stream")
+		require.Zero(t, f.Quiet.Logins)
+		require.Zero(t, *f.IdleRate)
+		require.GreaterOrEqual(t, f.Drop.Logins, testClients)
+		require.Zero(t, f.Drop.Silent)
+		require.Greater(t, f.Partition.Hit, testClients/fleetMembers)
+		require.Equal(t, f.Partition.Hit, f.Partition.Silent)
+		require.EqualValues(t, f.Open.Logins+f.Drop.Logins+f.Partition.Logins, run.Timeline.Logins[len(run.Timeline.Logins)-1].Value)
+		require.True(t, slices.ContainsFunc(run.Timeline.Overdue, func(p result.Point) bool { return p.Value > 500 }))
+	})
 }
 
 func TestAWatchstreamFleetLeavesAPartitionedMember(t *testing.T) {
-	run := judgeFleet(t, result.Watchstream, fleetMembers, func(f *fleet) error {
-		require.NoError(t, f.open())
-		return f.partition()
+	synctest.Test(t, func(t *testing.T) {
+		run := judgeFleet(t, result.Watchstream, fleetMembers, func(f *fleet) error {
+			require.NoError(t, f.open())
+			return f.partition()
+		})
+		require.Equal(t, result.Pass, run.Verdict, run.Reason)
+		require.Positive(t, run.Fleet.Partition.Hit)
+		require.Zero(t, run.Fleet.Partition.Silent)
+		require.Equal(t, 2*testClients, run.Delivered)
 	})
-	require.Equal(t, result.Pass, run.Verdict, run.Reason)
-	require.Positive(t, run.Fleet.Partition.Hit)
-	require.Zero(t, run.Fleet.Partition.Silent)
-	require.Equal(t, 2*testClients, run.Delivered)
 }
 
 func TestAFleetThatAsksTooMuchFails(t *testing.T) {
-	run := judgeFleet(t, result.Stock, 1, func(f *fleet) error {
-		f.beforeStreams(func(ctx context.Context, conn *grpc.ClientConn, cfg clientv3.Config) error {
-			if err := logIn(ctx, conn, cfg); err != nil {
-				return err
-			}
-			return logIn(ctx, conn, cfg)
+	synctest.Test(t, func(t *testing.T) {
+		run := judgeFleet(t, result.Stock, 1, func(f *fleet) error {
+			f.beforeStreams(func(ctx context.Context, conn *grpc.ClientConn, cfg clientv3.Config) error {
+				if err := logIn(ctx, conn, cfg); err != nil {
+					return err
+				}
+				return logIn(ctx, conn, cfg)
+			})
+			require.NoError(t, f.open())
+			f.rig.probes.repeat(10*time.Millisecond, func(time.Duration) error {
+				return f.clients[0].client.Load().RequestProgress(f.rig.life)
+			})
+			require.NoError(t, f.idle())
+			require.NoError(t, f.rig.probes.dismiss("the requests did not end"))
+			return f.drop()
 		})
-		require.NoError(t, f.open())
-		f.rig.probes.repeat(10*time.Millisecond, func(time.Duration) error {
-			return f.clients[0].client.Load().RequestProgress(f.rig.life)
-		})
-		require.NoError(t, f.idle())
-		require.NoError(t, f.rig.probes.dismiss("the requests did not end"))
-		return f.drop()
+		require.Equal(t, result.Fail, run.Verdict, run.Reason)
+		require.Regexp(t, `^An idle client made .* the limit is 2\.5\. A client logged in \d times after the drop, and the limit is 2\.$`, run.Reason)
 	})
-	require.Equal(t, result.Fail, run.Verdict, run.Reason)
-	require.Regexp(t, `^An idle client made .* the limit is 2\.5\. A client logged in \d times after the drop, and the limit is 2\.$`, run.Reason)
 }
 
 func TestAFleetThatDoesNotComeBackFails(t *testing.T) {
@@ -115,29 +122,32 @@ func TestAFleetThatDoesNotComeBackFails(t *testing.T) {
 		"4 watches had not come back": func(ctx context.Context, _ *grpc.ClientConn, _ clientv3.Config) { <-ctx.Done() },
 		"more than 10 for each client": func(ctx context.Context, conn *grpc.ClientConn, cfg clientv3.Config) {
 			for ctx.Err() == nil {
-				_ = logIn(ctx, conn, cfg) // it is tried again either way
+				_ = logIn(ctx, conn, cfg)    // it is tried again either way
+				time.Sleep(time.Millisecond) // a failure may take no virtual time
 			}
 		},
 	} {
 		t.Run(reason, func(t *testing.T) {
-			var dropped atomic.Bool
-			run := judgeFleet(t, result.Stock, 1, func(f *fleet) error {
-				f.beforeStreams(func(ctx context.Context, conn *grpc.ClientConn, cfg clientv3.Config) error {
-					if dropped.Load() {
-						stall(ctx, conn, cfg)
-					}
-					return ctx.Err()
+			synctest.Test(t, func(t *testing.T) {
+				var dropped atomic.Bool
+				run := judgeFleet(t, result.Stock, 1, func(f *fleet) error {
+					f.beforeStreams(func(ctx context.Context, conn *grpc.ClientConn, cfg clientv3.Config) error {
+						if dropped.Load() {
+							stall(ctx, conn, cfg)
+						}
+						return ctx.Err()
+					})
+					require.NoError(t, f.open())
+					dropped.Store(true)
+					err := f.drop()
+					require.NoError(t, f.rig.direct.Close(), "as if the server were too busy to answer")
+					return err
 				})
-				require.NoError(t, f.open())
-				dropped.Store(true)
-				err := f.drop()
-				require.NoError(t, f.rig.direct.Close(), "as if the server were too busy to answer")
-				return err
+				require.Equal(t, result.Fail, run.Verdict, run.Reason)
+				require.Contains(t, run.Reason, reason)
+				require.Equal(t, testClients, run.Fleet.Drop.Silent)
+				require.Equal(t, testClients, run.Lost)
 			})
-			require.Equal(t, result.Fail, run.Verdict, run.Reason)
-			require.Contains(t, run.Reason, reason)
-			require.Equal(t, testClients, run.Fleet.Drop.Silent)
-			require.Equal(t, testClients, run.Lost)
 		})
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -91,41 +92,51 @@ func at(change func(clientv3.WatchResponse) []clientv3.WatchResponse) *flawed {
 }
 
 func TestALostEventFails(t *testing.T) {
-	run := judge(t, at(func(clientv3.WatchResponse) []clientv3.WatchResponse { return nil }))
-	require.Equal(t, result.Fail, run.Verdict)
-	require.Positive(t, run.Lost)
-	require.Contains(t, run.Reason, "was skipped")
+	synctest.Test(t, func(t *testing.T) {
+		run := judge(t, at(func(clientv3.WatchResponse) []clientv3.WatchResponse { return nil }))
+		require.Equal(t, result.Fail, run.Verdict)
+		require.Positive(t, run.Lost)
+		require.Contains(t, run.Reason, "was skipped")
+	})
 }
 
 func TestARepeatedEventFails(t *testing.T) {
-	run := judge(t, at(func(resp clientv3.WatchResponse) []clientv3.WatchResponse {
-		return []clientv3.WatchResponse{resp, resp}
-	}))
-	require.Equal(t, result.Fail, run.Verdict)
-	require.Positive(t, run.Repeated)
+	synctest.Test(t, func(t *testing.T) {
+		run := judge(t, at(func(resp clientv3.WatchResponse) []clientv3.WatchResponse {
+			return []clientv3.WatchResponse{resp, resp}
+		}))
+		require.Equal(t, result.Fail, run.Verdict)
+		require.Positive(t, run.Repeated)
+	})
 }
 
 func TestOneWatchThatFallsSilentFails(t *testing.T) {
-	run := judge(t, &flawed{forward: func(int, clientv3.WatchResponse) []clientv3.WatchResponse { return nil }})
-	require.Equal(t, result.Fail, run.Verdict)
-	require.Contains(t, run.Reason, "fell silent")
-	require.Positive(t, run.Lost)
+	synctest.Test(t, func(t *testing.T) {
+		run := judge(t, &flawed{forward: func(int, clientv3.WatchResponse) []clientv3.WatchResponse { return nil }})
+		require.Equal(t, result.Fail, run.Verdict)
+		require.Contains(t, run.Reason, "fell silent")
+		require.Positive(t, run.Lost)
+	})
 }
 
 func TestASlowDeliveryPassesAndIsMeasured(t *testing.T) {
-	const delay = 300 * time.Millisecond
-	run := judge(t, at(func(resp clientv3.WatchResponse) []clientv3.WatchResponse {
-		time.Sleep(delay)
-		return []clientv3.WatchResponse{resp}
-	}))
-	require.Equal(t, result.Pass, run.Verdict, run.Reason)
-	require.GreaterOrEqual(t, run.Delivery.Max, result.InMillis(delay))
+	synctest.Test(t, func(t *testing.T) {
+		const delay = 300 * time.Millisecond
+		run := judge(t, at(func(resp clientv3.WatchResponse) []clientv3.WatchResponse {
+			time.Sleep(delay)
+			return []clientv3.WatchResponse{resp}
+		}))
+		require.Equal(t, result.Pass, run.Verdict, run.Reason)
+		require.GreaterOrEqual(t, run.Delivery.Max, result.InMillis(delay))
+	})
 }
 
 func TestWatchersLeftOnTheServerFail(t *testing.T) {
-	run := judge(t, &flawed{leak: true})
-	require.Equal(t, result.Fail, run.Verdict)
-	require.Contains(t, run.Reason, "that nobody wanted")
+	synctest.Test(t, func(t *testing.T) {
+		run := judge(t, &flawed{leak: true})
+		require.Equal(t, result.Fail, run.Verdict)
+		require.Contains(t, run.Reason, "that nobody wanted")
+	})
 }
 
 // A muteServer never opens a stream, so a Watcher over it has goroutines and no watchers.
@@ -137,14 +148,16 @@ func (muteServer) Watch(ctx context.Context, _ ...grpc.CallOption) (pb.Watch_Wat
 }
 
 func TestGoroutinesThatOutliveTheWatcherFail(t *testing.T) {
-	stray := watchstream.NewFromWatchClient(muteServer{})
-	defer func() { require.NoError(t, stray.Close()) }()
-	go stray.Watch(t.Context(), "key")
+	synctest.Test(t, func(t *testing.T) {
+		stray := watchstream.NewFromWatchClient(muteServer{})
+		defer func() { require.NoError(t, stray.Close()) }()
+		go stray.Watch(t.Context(), "key")
 
-	run := judge(t, &flawed{})
-	require.Equal(t, result.Fail, run.Verdict)
-	require.Contains(t, run.Reason, "outlived the Watcher")
-	require.NotEmpty(t, run.Goroutines)
+		run := judge(t, &flawed{})
+		require.Equal(t, result.Fail, run.Verdict)
+		require.Contains(t, run.Reason, "outlived the Watcher")
+		require.NotEmpty(t, run.Goroutines)
+	})
 }
 
 func TestASeedFixesTheFaultsAndTheyNeverOverlap(t *testing.T) {
