@@ -26,9 +26,10 @@ type Seat interface {
 	// If the stream has a history and the member is on a connection that is new since, Open first looks
 	// for proof of a restore, for a bounded time.
 	Open(ctx context.Context, o Opening) (Link, error)
-	// Turn reserves one of the few probes a second that all streams of the client share, and returns
-	// how long it is until then. It does not block.
-	Turn() time.Duration
+	// Turn spaces out the probes of all streams of the client. It reserves the next free stretch of the
+	// given length, and returns how long it is until that begins. It does not block, and is called under
+	// the Watcher's mutex.
+	Turn(length time.Duration) time.Duration
 	// OnlyLearners reports whether every endpoint seems to be a learner, so that retrying is useless.
 	// refusals is how many times in a row a learner has refused the stream.
 	OnlyLearners(refusals int) bool
