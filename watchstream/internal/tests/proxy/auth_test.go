@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -17,7 +18,6 @@ import (
 
 // withUsers returns a cluster where alice and bob each may use their own prefix.
 func withUsers(t *testing.T, opts ...embedtest.Option) *embedtest.Cluster {
-	t.Parallel()
 	c := embedtest.Start(t, append(opts, embedtest.WithAuth())...)
 	for _, user := range []string{"alice", "bob"} {
 		require.NoError(t, c.AddUser(t.Context(), user, "password", "/"+user+"/"))
@@ -26,60 +26,70 @@ func withUsers(t *testing.T, opts ...embedtest.Option) *embedtest.Cluster {
 }
 
 func TestEtcdChecksEveryWatchAndCall(t *testing.T) {
-	r := rigOf(t, withUsers(t), serve.ProxyConfig{}, watchstream.WithSharedPrefix("/"))
-	root := r.client().Watch(r.ctx, "/", clientv3.WithPrefix())
-	alice := r.client(embedtest.AsUser("alice", "password"))
-	own := alice.Watch(r.ctx, "/alice/k")
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t), serve.ProxyConfig{}, watchstream.WithSharedPrefix("/"))
+		root := r.client().Watch(r.ctx, "/", clientv3.WithPrefix())
+		alice := r.client(embedtest.AsUser("alice", "password"))
+		own := alice.Watch(r.ctx, "/alice/k")
 
-	for user, want := range map[string]error{"bob": rpctypes.ErrPermissionDenied, "": rpctypes.ErrUserEmpty} {
-		cli := r.client(embedtest.AsUser(user, "password"))
-		resp := r.next(cli.Watch(r.ctx, "/alice/k"))
-		require.ErrorContains(t, resp.Err(), want.Error())
-		_, err := cli.Get(r.ctx, "/alice/k")
-		require.ErrorIs(t, err, want)
-	}
-	_, err := alice.Authenticate(r.ctx, "alice", "wrong")
-	require.ErrorIs(t, err, rpctypes.ErrAuthFailed)
+		for user, want := range map[string]error{"bob": rpctypes.ErrPermissionDenied, "": rpctypes.ErrUserEmpty} {
+			cli := r.client(embedtest.AsUser(user, "password"))
+			resp := r.next(cli.Watch(r.ctx, "/alice/k"))
+			require.ErrorContains(t, resp.Err(), want.Error())
+			_, err := cli.Get(r.ctx, "/alice/k")
+			require.ErrorIs(t, err, want)
+		}
+		_, err := alice.Authenticate(r.ctx, "alice", "wrong")
+		require.ErrorIs(t, err, rpctypes.ErrAuthFailed)
 
-	rev := r.put("/alice/k", "")
-	r.expect(own, rev)
-	r.expect(root, rev)
+		rev := r.put("/alice/k", "")
+		r.expect(own, rev)
+		r.expect(root, rev)
+	})
 }
 
 func TestWatchesWithOneTokenShareAndAreStillCheckedEach(t *testing.T) {
-	r := rigOf(t, withUsers(t), serve.ProxyConfig{})
-	login, err := r.client().Authenticate(r.ctx, "alice", "password")
-	require.NoError(t, err)
-	for _, name := range []string{rpctypes.TokenFieldNameSwagger, rpctypes.TokenFieldNameGRPC, rpctypes.TokenFieldNameGRPC} {
-		ctx := metadata.AppendToOutgoingContext(r.ctx, name, login.Token)
-		require.False(t, r.raw(ctx, r.proxy.Endpoint).ask(watchOf("/alice/k")).Canceled)
-	}
-	require.Equal(t, 2, r.proxy.Watcher.Stats().Feeds)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t), serve.ProxyConfig{})
+		login, err := r.client().Authenticate(r.ctx, "alice", "password")
+		require.NoError(t, err)
+		for _, name := range []string{rpctypes.TokenFieldNameSwagger, rpctypes.TokenFieldNameGRPC, rpctypes.TokenFieldNameGRPC} {
+			ctx := metadata.AppendToOutgoingContext(r.ctx, name, login.Token)
+			require.False(t, r.raw(ctx, r.proxy.Endpoint).ask(watchOf("/alice/k")).Canceled)
+		}
+		require.Equal(t, 2, r.proxy.Watcher.Stats().Feeds)
 
-	_, err = r.cluster.Client().UserRevokeRole(r.ctx, "alice", "alice")
-	require.NoError(t, err)
-	ctx := metadata.AppendToOutgoingContext(r.ctx, rpctypes.TokenFieldNameGRPC, login.Token)
-	require.True(t, r.raw(ctx, r.proxy.Endpoint).ask(watchOf("/alice/k")).Canceled)
+		_, err = r.cluster.Client().UserRevokeRole(r.ctx, "alice", "alice")
+		require.NoError(t, err)
+		ctx := metadata.AppendToOutgoingContext(r.ctx, rpctypes.TokenFieldNameGRPC, login.Token)
+		require.True(t, r.raw(ctx, r.proxy.Endpoint).ask(watchOf("/alice/k")).Canceled)
+	})
 }
 
 func TestAClientWhoseTokenHasLapsedIsMadeToLogInAgain(t *testing.T) {
-	c := withUsers(t, embedtest.WithJWT(time.Hour))
-	r := rigOf(t, c, serve.ProxyConfig{})
-	link := r.link(c.Endpoints()[0])
-	r.proxy = Start(t, []string{link.Endpoint()}, serve.ProxyConfig{})
-	ch := r.client(embedtest.AsUser("alice", "password")).Watch(r.ctx, "/alice/k")
-	r.expect(ch, r.put("/alice/k", ""))
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := withUsers(t, embedtest.WithJWT(time.Hour))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		link := r.link(c.Endpoints()[0])
+		r.proxy = Start(t, []string{link.Endpoint()}, serve.ProxyConfig{})
+		ch := r.client(embedtest.AsUser("alice", "password")).Watch(r.ctx, "/alice/k")
+		r.expect(ch, r.put("/alice/k", ""))
 
-	require.NoError(t, c.AddUser(r.ctx, "carol", "password", "/carol/")) // any change makes all tokens stale
-	link.Blackhole()
-	missed := r.fill("/alice/k", 3, 0)
-	link.Drop()
-	link.Heal()
-	r.expect(ch, missed...)
-	r.expect(ch, r.put("/alice/k", ""))
+		require.NoError(t, c.AddUser(r.ctx, "carol", "password", "/carol/")) // any change makes all tokens stale
+		link.Blackhole()
+		missed := r.fill("/alice/k", 3, 0)
+		link.Drop()
+		link.Heal()
+		r.expect(ch, missed...)
+		r.expect(ch, r.put("/alice/k", ""))
+	})
 }
 
 func TestAProxyTakesNoClientThatHasALogin(t *testing.T) {
+	t.Parallel()
 	cli, err := watchstream.NewClient(clientv3.Config{Endpoints: withUsers(t).Endpoints(), Username: "alice", Password: "password", Logger: zap.NewNop()})
 	require.NoError(t, err)
 	defer cli.Close() //nolint:errcheck // it reports that its context has ended

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -23,6 +24,7 @@ func (r *rig) twins(key string, n int) *raw {
 
 // The stream's sender takes the event for its first twins while the engine gives it to those of another.
 func TestAnEventAboveAStreamsShareReachesAllItsTwinsWithoutAPause(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, watchstream.WithBacklogBudget(512*kib))
 	s := r.twins("/k", 4)
 	r.twins("/k", 3000)
@@ -37,29 +39,33 @@ func TestAnEventAboveAStreamsShareReachesAllItsTwinsWithoutAPause(t *testing.T) 
 
 // The client reads as fast as its other watch gets events, so it stays behind but within its share.
 func TestAPausedWatchResumesThoughAnotherKeepsItsStreamBusy(t *testing.T) {
-	r := newRig(t, watchstream.WithBacklogBudget(8*1024*kib))
-	s := r.twins("/busy", 1)
-	quiet := s.ask(watchOf("/quiet")).WatchId
-	r.fill("/quiet", 1, 700*kib)
-	r.eventually("gRPC to take it", func(s watchstream.Stats) bool { return s.BacklogPeakBytes > 700*kib && s.BacklogBytes == 0 })
-	r.fill("/quiet", 1, 700*kib)
-	r.fill("/busy", 4, 100*kib)
-	refused := r.put("/quiet", "")
-	r.eventually("the pause", func(s watchstream.Stats) bool { return s.PausedWatches == 1 })
-	s.recv()
-	s.recv()
-	r.eventually("room for more", func(s watchstream.Stats) bool { return s.BacklogBytes < 700*kib })
-	for range 50 {
-		r.fill("/busy", 1, 100*kib)
-		if resp := s.recv(); resp.WatchId == quiet && resp.Header.Revision == refused {
-			return
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, watchstream.WithBacklogBudget(8*1024*kib))
+		s := r.twins("/busy", 1)
+		quiet := s.ask(watchOf("/quiet")).WatchId
+		r.fill("/quiet", 1, 700*kib)
+		r.eventually("gRPC to take it", func(s watchstream.Stats) bool { return s.BacklogPeakBytes > 700*kib && s.BacklogBytes == 0 })
+		r.fill("/quiet", 1, 700*kib)
+		r.fill("/busy", 4, 100*kib)
+		refused := r.put("/quiet", "")
+		r.eventually("the pause", func(s watchstream.Stats) bool { return s.PausedWatches == 1 })
+		s.recv()
+		s.recv()
+		r.eventually("room for more", func(s watchstream.Stats) bool { return s.BacklogBytes < 700*kib })
+		for range 50 {
+			r.fill("/busy", 1, 100*kib)
+			if resp := s.recv(); resp.WatchId == quiet && resp.Header.Revision == refused {
+				return
+			}
 		}
-	}
-	require.Fail(t, "the paused watch did not resume")
+		require.Fail(t, "the paused watch did not resume")
+	})
 }
 
 // etcd answers on two streams, so some watches have been opened while they wait behind others.
 func TestAStreamThatEndsAmidItsCreatesLeavesNoBacklog(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	old := r.fill("/k", 2, 0)[0]
 	r.twins("/k", 1)

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -42,7 +43,9 @@ func (r *rig) storm(key string, n int) []int64 {
 }
 
 // This is the deadlock: the client sends and does not read, and etcd would stop reading too.
-func TestTheServerReadsOnWhileItsClientOnlySends(t *testing.T) {
+func TestLoadTheServerReadsOnWhileItsClientOnlySends(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	r := newRig(t)
 	const n = 15_000
 	s := r.raw(r.ctx, r.proxy.Endpoint)
@@ -62,130 +65,145 @@ func TestTheServerReadsOnWhileItsClientOnlySends(t *testing.T) {
 }
 
 func TestALinkThatPausesLosesNothingAndNeitherDoesALongCatchUp(t *testing.T) {
-	r := newRig(t)
-	link := r.link(r.proxy.Endpoint)
-	paused, live := r.client(embedtest.Via(link.Endpoint())).Watch(r.ctx, "/k"), r.client().Watch(r.ctx, "/k")
-	link.Blackhole()
-	second := time.After(time.Second)
-	revisions := r.storm("/k", 3000)
-	r.expect(live, revisions...)
-	<-second
-	link.Heal()
-	r.expect(paused, revisions...)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		link := r.link(r.proxy.Endpoint)
+		paused, live := r.client(embedtest.Via(link.Endpoint())).Watch(r.ctx, "/k"), r.client().Watch(r.ctx, "/k")
+		link.Blackhole()
+		revisions := r.storm("/k", 3000)
+		r.expect(live, revisions...)
+		time.Sleep(time.Second)
+		link.Heal()
+		r.expect(paused, revisions...)
 
-	r.expect(r.client().Watch(r.ctx, "/k", clientv3.WithRev(revisions[500])), revisions[500:]...)
+		r.expect(r.client().Watch(r.ctx, "/k", clientv3.WithRev(revisions[500])), revisions[500:]...)
+	})
 }
 
 func TestAClientThatNeverReadsHarmsOnlyItself(t *testing.T) {
-	const budget = 2048 * kib
-	r := newRig(t, watchstream.WithBacklogBudget(budget))
-	stuck, gone := r.raw(r.ctx, r.proxy.Endpoint), r.raw(r.ctx, r.proxy.Endpoint)
-	stuck.ask(watchOf("/k"))
-	gone.ask(watchOf("/k"))
-	healthy := r.client().Watch(r.ctx, "/k")
-	var revisions []int64
-	for range 200 {
-		revisions = append(revisions, r.put("/k", strings.Repeat("v", 32*kib)))
-		r.expect(healthy, revisions[len(revisions)-1])
-	}
-	stats := r.proxy.Watcher.Stats()
-	require.Equal(t, 2, stats.PausedWatches)
-	require.EqualValues(t, 2, stats.Pauses)
-	require.Less(t, stats.BacklogPeakBytes, int64(budget/2))
-
-	require.Positive(t, stats.OldestUnread)
-	paused := 0
-	for w := range r.proxy.Watcher.Watches() {
-		if require.Equal(t, "/k", w.Key); w.State == watchstream.Paused {
-			require.Positive(t, min(w.BacklogEvents, int(w.BacklogBytes), int(w.OldestUnread)))
-			paused++
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		const budget = 2048 * kib
+		r := newRig(t, watchstream.WithBacklogBudget(budget))
+		stuck, gone := r.raw(r.ctx, r.proxy.Endpoint), r.raw(r.ctx, r.proxy.Endpoint)
+		stuck.ask(watchOf("/k"))
+		gone.ask(watchOf("/k"))
+		healthy := r.client().Watch(r.ctx, "/k")
+		var revisions []int64
+		for range 200 {
+			revisions = append(revisions, r.put("/k", strings.Repeat("v", 32*kib)))
+			r.expect(healthy, revisions[len(revisions)-1])
 		}
-	}
-	require.Equal(t, 2, paused)
+		stats := r.proxy.Watcher.Stats()
+		require.Equal(t, 2, stats.PausedWatches)
+		require.EqualValues(t, 2, stats.Pauses)
+		require.Less(t, stats.BacklogPeakBytes, int64(budget/2))
 
-	gone.cancel()
-	for len(revisions) > 0 {
-		for _, ev := range stuck.recv().Events {
-			require.Equal(t, revisions[0], ev.Kv.ModRevision)
-			revisions = revisions[1:]
+		require.Positive(t, stats.OldestUnread)
+		paused := 0
+		for w := range r.proxy.Watcher.Watches() {
+			if require.Equal(t, "/k", w.Key); w.State == watchstream.Paused {
+				require.Positive(t, min(w.BacklogEvents, int(w.BacklogBytes), int(w.OldestUnread)))
+				paused++
+			}
 		}
-	}
-	r.eventually("the backlog to go", func(s watchstream.Stats) bool { return s.Watches == 2 && s.BacklogBytes == 0 && s.OldestUnread == 0 })
+		require.Equal(t, 2, paused)
+
+		gone.cancel()
+		for len(revisions) > 0 {
+			for _, ev := range stuck.recv().Events {
+				require.Equal(t, revisions[0], ev.Kv.ModRevision)
+				revisions = revisions[1:]
+			}
+		}
+		r.eventually("the backlog to go", func(s watchstream.Stats) bool { return s.Watches == 2 && s.BacklogBytes == 0 && s.OldestUnread == 0 })
+	})
 }
 
 func TestTwinsOnOneStreamCountTheirEventOnce(t *testing.T) {
-	r := newRig(t, watchstream.WithBacklogBudget(4096*kib))
-	s := r.raw(r.ctx, r.proxy.Endpoint)
-	for range 100 {
-		s.ask(watchOf("/k"))
-	}
-	rev := r.fill("/k", 1, 100*kib)[0]
-	for range 100 {
-		require.Equal(t, rev, s.recv().Header.Revision)
-	}
-	require.Zero(t, r.proxy.Watcher.Stats().Pauses)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, watchstream.WithBacklogBudget(4096*kib))
+		s := r.raw(r.ctx, r.proxy.Endpoint)
+		for range 100 {
+			s.ask(watchOf("/k"))
+		}
+		rev := r.fill("/k", 1, 100*kib)[0]
+		for range 100 {
+			require.Equal(t, rev, s.recv().Header.Revision)
+		}
+		require.Zero(t, r.proxy.Watcher.Stats().Pauses)
+	})
 }
 
 func limited(t *testing.T, limits ...serve.Option) *rig {
-	t.Parallel()
 	return rigOf(t, embedtest.Start(t), serve.ProxyConfig{Limits: limits})
 }
 
 func TestAWatchPastTheLimitIsRefusedAndTheOthersGoOn(t *testing.T) {
-	r := limited(t, serve.WithMaxWatches(2))
-	s := r.raw(r.ctx, r.proxy.Endpoint)
-	s.send(watchOf("/a"), watchOf("/b"))
-	require.Equal(t, []int64{0, 1}, []int64{s.recv().WatchId, s.recv().WatchId})
-	refusal := s.ask(watchOf("/c"))
-	require.True(t, refusal.Created && refusal.Canceled)
-	require.Contains(t, refusal.CancelReason, "allows 2 on one stream")
-	require.NotZero(t, refusal.Header.MemberId)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := limited(t, serve.WithMaxWatches(2))
+		s := r.raw(r.ctx, r.proxy.Endpoint)
+		s.send(watchOf("/a"), watchOf("/b"))
+		require.Equal(t, []int64{0, 1}, []int64{s.recv().WatchId, s.recv().WatchId})
+		refusal := s.ask(watchOf("/c"))
+		require.True(t, refusal.Created && refusal.Canceled)
+		require.Contains(t, refusal.CancelReason, "allows 2 on one stream")
+		require.NotZero(t, refusal.Header.MemberId)
 
-	require.True(t, s.ask(cancelOf(0)).Canceled)
-	require.False(t, s.ask(watchOf("/c")).Canceled)
-	require.Equal(t, r.put("/b", ""), s.recv().Header.Revision)
-	r.expect(r.client().Watch(r.ctx, "/other"), r.put("/other", ""))
+		require.True(t, s.ask(cancelOf(0)).Canceled)
+		require.False(t, s.ask(watchOf("/c")).Canceled)
+		require.Equal(t, r.put("/b", ""), s.recv().Header.Revision)
+		r.expect(r.client().Watch(r.ctx, "/other"), r.put("/other", ""))
+	})
 }
 
 func TestLargeKeysCountAgainstTheMemoryOfWatches(t *testing.T) {
-	r := limited(t, serve.WithWatchMemory(4096*kib))
-	fill := func() (s *raw, n int) {
-		s = r.raw(r.ctx, r.proxy.Endpoint)
-		for ; n < 100; n++ {
-			if resp := s.ask(watchOf(fmt.Sprint(n, strings.Repeat("k", 100*kib)))); resp.Canceled {
-				require.Contains(t, resp.CancelReason, "no more memory")
-				break
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := limited(t, serve.WithWatchMemory(4096*kib))
+		fill := func() (s *raw, n int) {
+			s = r.raw(r.ctx, r.proxy.Endpoint)
+			for ; n < 100; n++ {
+				if resp := s.ask(watchOf(fmt.Sprint(n, strings.Repeat("k", 100*kib)))); resp.Canceled {
+					require.Contains(t, resp.CancelReason, "no more memory")
+					break
+				}
 			}
+			return s, n
 		}
-		return s, n
-	}
-	var streams []*raw
-	for _, want := range []int{10, 10, 10, 10, 1, 0} { // a quarter each, and then little
-		s, n := fill()
-		require.Equal(t, want, n)
-		streams = append(streams, s)
-	}
-	r.expect(r.client().Watch(r.ctx, "/small"), r.put("/small", ""))
+		var streams []*raw
+		for _, want := range []int{10, 10, 10, 10, 1, 0} { // a quarter each, and then little
+			s, n := fill()
+			require.Equal(t, want, n)
+			streams = append(streams, s)
+		}
+		r.expect(r.client().Watch(r.ctx, "/small"), r.put("/small", ""))
 
-	for _, s := range streams {
-		s.cancel()
-	}
-	require.Eventually(t, func() bool { s, n := fill(); s.cancel(); return n == 10 }, patience, 10*time.Millisecond)
+		for _, s := range streams {
+			s.cancel()
+		}
+		require.Eventually(t, func() bool { s, n := fill(); s.cancel(); return n == 10 }, patience, 10*time.Millisecond)
+	})
 }
 
 func TestAKeyThatEtcdCannotTakeBreaksNoOtherWatch(t *testing.T) {
-	r := newRig(t)
-	other := r.client().Watch(r.ctx, "/k")
-	s := r.raw(r.ctx, r.proxy.Endpoint)
-	require.Contains(t, s.ask(watchOf(strings.Repeat("k", 2048*kib-20))).CancelReason, "too large")
-	r.expect(other, r.put("/k", ""))
-	require.Zero(t, r.proxy.Watcher.Stats().Reconnects)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		other := r.client().Watch(r.ctx, "/k")
+		s := r.raw(r.ctx, r.proxy.Endpoint)
+		require.Contains(t, s.ask(watchOf(strings.Repeat("k", 2048*kib-20))).CancelReason, "too large")
+		r.expect(other, r.put("/k", ""))
+		require.Zero(t, r.proxy.Watcher.Stats().Reconnects)
+	})
 }
 
-func TestAStreamEndsWhenTooManyResponsesWaitForIt(t *testing.T) {
-	if testing.Short() {
-		t.Skip("too long for -short")
-	}
+func TestLoadAStreamEndsWhenTooManyResponsesWaitForIt(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	r := limited(t, serve.WithMaxQueued(1000))
 	other := r.client().Watch(r.ctx, "/k")
 	s := r.raw(r.ctx, r.proxy.Endpoint)
@@ -217,50 +235,58 @@ func TestAStreamEndsWhenTooManyResponsesWaitForIt(t *testing.T) {
 
 func TestAPartitionedMemberIsLeftByWatchesAndCalls(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	r := rigOf(t, c, serve.ProxyConfig{})
-	cli := r.client()
-	ch := cli.Watch(r.ctx, "/k", clientv3.WithCreatedNotify())
-	serving := r.next(ch).Header.MemberId
-	var store *clientv3.Client
-	for _, m := range c.Members() {
-		if m.ID() == serving {
-			m.Partition()
-		} else {
-			store = r.client(embedtest.Via(m.Endpoint()))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		cli := r.client()
+		ch := cli.Watch(r.ctx, "/k", clientv3.WithCreatedNotify())
+		serving := r.next(ch).Header.MemberId
+		var store *clientv3.Client
+		for _, m := range c.Members() {
+			if m.ID() == serving {
+				m.Partition()
+			} else {
+				store = r.client(embedtest.Via(m.Endpoint()))
+			}
 		}
-	}
-	for written := false; !written; { // there may be an election
-		ctx, cancel := context.WithTimeout(r.ctx, time.Second)
-		_, err := store.Put(ctx, "/k", "")
-		cancel()
-		require.NoError(t, r.ctx.Err())
-		written = err == nil
-	}
-	require.NotEmpty(t, r.next(ch).Events)
-	for range 10 {
-		resp, err := cli.Get(r.ctx, "/k")
-		require.NoError(t, err)
-		require.NotEqual(t, serving, resp.Header.MemberId)
-	}
+		for written := false; !written; { // there may be an election
+			ctx, cancel := context.WithTimeout(r.ctx, time.Second)
+			_, err := store.Put(ctx, "/k", "")
+			cancel()
+			require.NoError(t, r.ctx.Err())
+			written = err == nil
+		}
+		require.NotEmpty(t, r.next(ch).Events)
+		for range 10 {
+			resp, err := cli.Get(r.ctx, "/k")
+			require.NoError(t, err)
+			require.NotEqual(t, serving, resp.Header.MemberId)
+		}
+	})
 }
 
 func TestARestartLosesNoEventAndNoLease(t *testing.T) {
-	r := newRig(t)
-	cli := r.client()
-	ch := cli.Watch(r.ctx, "/k")
-	revisions := r.fill("/k", 20, 0)
-	lease, err := cli.Grant(r.ctx, 3)
-	require.NoError(t, err)
-	alive, err := cli.KeepAlive(r.ctx, lease.ID)
-	require.NoError(t, err)
-	<-alive
-	// The lease has just been renewed. On a busy machine, writes made one after another would outlast it.
-	r.proxy.Restart(r.ctx, func() { revisions = append(revisions, r.storm("/k", 20)...) })
-	require.NoError(t, r.ctx.Err(), "the drain waited for a stream that never ends")
-	r.expect(ch, revisions...)
-	for len(alive) > 0 {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		cli := r.client()
+		ch := cli.Watch(r.ctx, "/k")
+		lease, err := cli.Grant(r.ctx, 3)
+		require.NoError(t, err)
+		alive, err := cli.KeepAlive(r.ctx, lease.ID)
+		require.NoError(t, err)
 		<-alive
-	}
-	require.NotNil(t, <-alive)
+		revisions := r.fill("/k", 20, 0)
+		r.proxy.Restart(r.ctx, func() { revisions = append(revisions, r.fill("/k", 20, 0)...) })
+		require.NoError(t, r.ctx.Err(), "the drain waited for a stream that never ends")
+		r.expect(ch, revisions...)
+		for len(alive) > 0 {
+			<-alive
+		}
+		require.NotNil(t, <-alive)
+		time.Sleep(10 * time.Second)
+		left, err := cli.TimeToLive(r.ctx, lease.ID)
+		require.NoError(t, err)
+		require.Positive(t, left.TTL)
+	})
 }

@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"context"
-	"flag"
 	"strings"
 	"testing"
 	"time"
@@ -24,11 +23,14 @@ const (
 	kib      = 1 << 10
 )
 
-func TestMain(m *testing.M) {
-	if err := flag.Set("test.parallel", "6"); err != nil { // many tests only wait
-		panic(err)
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// skipIfShort is for the tests whose names begin with TestLoad, and no others.
+func skipIfShort(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("a load test")
 	}
-	goleak.VerifyTestMain(m)
 }
 
 // rig is a cluster with a proxy in front of it.
@@ -40,7 +42,6 @@ type rig struct {
 }
 
 func newRig(t *testing.T, opts ...watchstream.Option) *rig {
-	t.Parallel()
 	return rigOf(t, embedtest.Start(t), serve.ProxyConfig{}, opts...)
 }
 
@@ -84,7 +85,7 @@ func (r *rig) eventually(what string, cond func(watchstream.Stats) bool) {
 	r.Helper()
 	for !cond(r.proxy.Watcher.Stats()) {
 		require.NoError(r, r.ctx.Err(), "waiting for %s: %+v", what, r.proxy.Watcher.Stats())
-		time.Sleep(2 * time.Millisecond)
+		time.Sleep(10 * time.Millisecond)
 	}
 }
 
@@ -111,7 +112,8 @@ func (r *rig) expect(ch clientv3.WatchChan, revisions ...int64) {
 }
 
 func (r *rig) dial(endpoint string, opts ...grpc.DialOption) *grpc.ClientConn {
-	conn, err := grpc.NewClient(endpoint, append(opts, grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+	opts = append(opts, grpc.WithContextDialer(embedtest.Dial), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := grpc.NewClient(endpoint, opts...)
 	require.NoError(r, err)
 	r.Cleanup(func() { _ = conn.Close() })
 	return conn

@@ -4,7 +4,7 @@ import (
 	"context"
 	"sync"
 	"testing"
-	"time"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -25,7 +25,9 @@ func (r *rig) keepWriting(key string) {
 	})
 }
 
+// In real time, as a writer that never rests would make virtual time crawl.
 func TestProgressIsAnsweredThoughTheBudgetIsSmallForSoManyWatches(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, watchstream.WithBacklogBudget(8*kib))
 	s := r.twins("/k", 1000)
 	r.keepWriting("/other")
@@ -36,23 +38,26 @@ func TestProgressIsAnsweredThoughTheBudgetIsSmallForSoManyWatches(t *testing.T) 
 }
 
 func TestTheProgressRequestsOfOthersTakeNoRoomFromAClientThatIsBehind(t *testing.T) {
-	const n = 100
-	r := newRig(t, watchstream.WithBacklogBudget(8*1024*kib))
-	behind, other := r.twins("/k", n), r.twins("/other", 1)
-	// A watch from a future revision keeps its request open. The cancel shows that the request has been seen.
-	behind.send(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: 1000}), progress(), cancelOf(0))
-	require.True(t, behind.recv().Created)
-	require.True(t, behind.recv().Canceled)
-	r.fill("/k", 1, 10*kib) // more than gRPC takes in, for all these watches
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		const n = 100
+		r := newRig(t, watchstream.WithBacklogBudget(8*1024*kib))
+		behind, other := r.twins("/k", n), r.twins("/other", 1)
+		// A watch from a future revision keeps its request open. The cancel shows that the request has been seen.
+		behind.send(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: 1000}), progress(), cancelOf(0))
+		require.True(t, behind.recv().Created)
+		require.True(t, behind.recv().Canceled)
+		r.fill("/k", 1, 10*kib) // more than gRPC takes in, for all these watches
 
-	backlogAfter := func(requests int) int64 {
-		for range requests {
-			other.ask(progress())
+		backlogAfter := func(requests int) int64 {
+			for range requests {
+				other.ask(progress())
+			}
+			return r.proxy.Watcher.Stats().BacklogBytes
 		}
-		return r.proxy.Watcher.Stats().BacklogBytes
-	}
-	before := backlogAfter(3)
-	require.Less(t, backlogAfter(30), 2*before)
+		before := backlogAfter(3)
+		require.Less(t, backlogAfter(30), 2*before)
+	})
 }
 
 // holdProgress leaves a progress request of s open until the watch with the returned id is cancelled.
@@ -66,48 +71,60 @@ func (s *raw) holdProgress() (id int64) {
 }
 
 func TestProgressThatWasHeldUpIsNotBelowAnEventSentMeanwhile(t *testing.T) {
-	r := newRig(t)
-	for range 3 {
-		s := r.twins("/k", 1)
-		future := s.holdProgress()
-		rev := r.put("/k", "")
-		require.Equal(t, rev, s.recv().Header.Revision)
-		require.True(t, s.ask(cancelOf(future)).Canceled)
-		require.Equal(t, rev, s.recv().Header.Revision)
-	}
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		for range 3 {
+			s := r.twins("/k", 1)
+			future := s.holdProgress()
+			rev := r.put("/k", "")
+			require.Equal(t, rev, s.recv().Header.Revision)
+			require.True(t, s.ask(cancelOf(future)).Canceled)
+			require.Equal(t, rev, s.recv().Header.Revision)
+		}
+	})
 }
 
 func TestEachProgressRequestGetsAnAnswerNoOlderThanItself(t *testing.T) {
-	r := newRig(t)
-	for range 3 {
-		s := r.twins("/k", 1)
-		future := s.holdProgress()
-		rev := r.put("/unwatched", "")
-		s.send(progress(), progress(), cancelOf(future))
-		require.True(t, s.recv().Canceled)
-		s.recv() // for the request that was held up
-		require.Equal(t, []int64{rev, rev}, []int64{s.recv().Header.Revision, s.recv().Header.Revision})
-	}
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		for range 3 {
+			s := r.twins("/k", 1)
+			future := s.holdProgress()
+			rev := r.put("/unwatched", "")
+			s.send(progress(), progress(), cancelOf(future))
+			require.True(t, s.recv().Canceled)
+			s.recv() // for the request that was held up
+			require.Equal(t, []int64{rev, rev}, []int64{s.recv().Header.Revision, s.recv().Header.Revision})
+		}
+	})
 }
 
 func TestACompactedWatchHoldsUpNoProgress(t *testing.T) {
-	r := newRig(t)
-	revisions := r.fill("/k", 3, 0)
-	_, err := r.cluster.Compact(r.ctx)
-	require.NoError(t, err)
-	s := r.twins("/k", 1)
-	s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: revisions[0]}))
-	require.NotZero(t, s.recv().CompactRevision)
-	require.Equal(t, revisions[2], s.ask(progress()).Header.Revision)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		revisions := r.fill("/k", 3, 0)
+		_, err := r.cluster.Compact(r.ctx)
+		require.NoError(t, err)
+		s := r.twins("/k", 1)
+		s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: revisions[0]}))
+		require.NotZero(t, s.recv().CompactRevision)
+		require.Equal(t, revisions[2], s.ask(progress()).Header.Revision)
+	})
 }
 
 func TestPeriodicProgressReachesOnlyTheWatchThatAsksForIt(t *testing.T) {
-	r := newRig(t, watchstream.WithCheckpoints(), watchstream.WithCursorRefresh(100*time.Millisecond))
-	s := r.twins("/k", 1)
-	id := s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), ProgressNotify: true})).WatchId
-	for rev, reached := r.put("/unwatched", ""), int64(0); reached < rev; {
-		resp := s.recv()
-		require.Equal(t, id, resp.WatchId)
-		reached = resp.Header.Revision
-	}
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, watchstream.WithCheckpoints())
+		s := r.twins("/k", 1)
+		id := s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), ProgressNotify: true})).WatchId
+		for rev, reached := r.put("/unwatched", ""), int64(0); reached < rev; {
+			resp := s.recv()
+			require.Equal(t, id, resp.WatchId)
+			reached = resp.Header.Revision
+		}
+	})
 }

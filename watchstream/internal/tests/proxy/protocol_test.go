@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -61,47 +62,51 @@ func (s *raw) readUntil(to *transcript, last func(*pb.WatchResponse) bool) {
 }
 
 func TestRandomRequestsGetTheSameResponsesAsFromEtcd(t *testing.T) {
-	r := newRig(t)
-	const marker = 1000
-	for seed := range uint64(15) {
-		rng := rand.New(rand.NewPCG(seed, 0))
-		streams := []*raw{r.raw(r.ctx, r.cluster.Endpoints()[0]), r.raw(r.ctx, r.proxy.Endpoint)}
-		got := []*transcript{{events: map[int64][]string{}}, {events: map[int64][]string{}}}
-		revision := r.put("0", "")
-		for range 4 {
-			var requests []*pb.WatchRequest
-			for range 30 {
-				requests = append(requests, randomRequest(rng, revision))
-			}
-			requests = append(requests, cancelOf(marker), create(&pb.WatchCreateRequest{Key: []byte("\xff"), WatchId: marker}))
-			for i, s := range streams {
-				s.send(requests...)
-				s.readUntil(got[i], func(r *pb.WatchResponse) bool { return r.Created && r.WatchId == marker })
-			}
-			for range 6 {
-				op := clientv3.OpPut(string(rune('a'+rng.IntN(3))), strconv.Itoa(rng.Int()))
-				if rng.IntN(4) == 0 {
-					op = clientv3.OpDelete("a", clientv3.WithRange("c"))
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		const marker = 1000
+		for seed := range uint64(15) {
+			rng := rand.New(rand.NewPCG(seed, 0))
+			streams := []*raw{r.raw(r.ctx, r.cluster.Endpoints()[0]), r.raw(r.ctx, r.proxy.Endpoint)}
+			got := []*transcript{{events: map[int64][]string{}}, {events: map[int64][]string{}}}
+			revision := r.put("0", "")
+			for range 4 {
+				var requests []*pb.WatchRequest
+				for range 30 {
+					requests = append(requests, randomRequest(rng, revision))
 				}
-				_, err := r.cluster.Client().Txn(r.ctx).Then(op, clientv3.OpPut("z", "")).Commit()
-				require.NoError(t, err)
+				requests = append(requests, cancelOf(marker), create(&pb.WatchCreateRequest{Key: []byte("\xff"), WatchId: marker}))
+				for i, s := range streams {
+					s.send(requests...)
+					s.readUntil(got[i], func(r *pb.WatchResponse) bool { return r.Created && r.WatchId == marker })
+				}
+				for range 6 {
+					op := clientv3.OpPut(string(rune('a'+rng.IntN(3))), strconv.Itoa(rng.Int()))
+					if rng.IntN(4) == 0 {
+						op = clientv3.OpDelete("a", clientv3.WithRange("c"))
+					}
+					_, err := r.cluster.Client().Txn(r.ctx).Then(op, clientv3.OpPut("z", "")).Commit()
+					require.NoError(t, err)
+				}
+				revision = r.put("0", "")
+				for i, s := range streams { // the answer follows every event
+					s.send(progress())
+					s.readUntil(got[i], func(r *pb.WatchResponse) bool { return r.WatchId == -1 && r.Header.Revision == revision })
+				}
 			}
-			revision = r.put("0", "")
-			for i, s := range streams { // the answer follows every event
-				s.send(progress())
-				s.readUntil(got[i], func(r *pb.WatchResponse) bool { return r.WatchId == -1 && r.Header.Revision == revision })
+			require.NotEmpty(t, got[0].events)
+			require.Equal(t, got[0], got[1], "seed %d", seed)
+			for _, s := range streams {
+				s.cancel()
 			}
 		}
-		require.NotEmpty(t, got[0].events)
-		require.Equal(t, got[0], got[1], "seed %d", seed)
-		for _, s := range streams {
-			s.cancel()
-		}
-	}
-	r.eventually("the watches to go", func(s watchstream.Stats) bool { return s.Watches == 0 && s.BacklogBytes == 0 })
+		r.eventually("the watches to go", func(s watchstream.Stats) bool { return s.Watches == 0 && s.BacklogBytes == 0 })
+	})
 }
 
 func TestCreatedComesInOrderThoughEtcdAnswersOnTwoStreams(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	old := r.fill("/k", 40, 0)
 	s := r.raw(r.ctx, r.proxy.Endpoint)
@@ -122,79 +127,93 @@ func TestCreatedComesInOrderThoughEtcdAnswersOnTwoStreams(t *testing.T) {
 }
 
 func TestACompactedWatchKeepsItsIDUntilItIsCancelled(t *testing.T) {
-	r := newRig(t)
-	revisions := r.fill("/k", 3, 0)
-	_, err := r.cluster.Compact(r.ctx)
-	require.NoError(t, err)
-	var got [2][]string
-	for i, endpoint := range []string{r.cluster.Endpoints()[0], r.proxy.Endpoint} {
-		s := r.raw(r.ctx, endpoint)
-		again := create(&pb.WatchCreateRequest{Key: []byte("/k"), WatchId: 5})
-		for _, resp := range []*pb.WatchResponse{
-			s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), WatchId: 5, StartRevision: revisions[0]})),
-			s.recv(), s.ask(again), s.ask(cancelOf(5)), s.ask(again),
-		} {
-			got[i] = append(got[i], resp.String())
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		revisions := r.fill("/k", 3, 0)
+		_, err := r.cluster.Compact(r.ctx)
+		require.NoError(t, err)
+		var got [2][]string
+		for i, endpoint := range []string{r.cluster.Endpoints()[0], r.proxy.Endpoint} {
+			s := r.raw(r.ctx, endpoint)
+			again := create(&pb.WatchCreateRequest{Key: []byte("/k"), WatchId: 5})
+			for _, resp := range []*pb.WatchResponse{
+				s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), WatchId: 5, StartRevision: revisions[0]})),
+				s.recv(), s.ask(again), s.ask(cancelOf(5)), s.ask(again),
+			} {
+				got[i] = append(got[i], resp.String())
+			}
 		}
-	}
-	require.Contains(t, got[0][1], "compact_revision")
-	require.Equal(t, got[0], got[1])
+		require.Contains(t, got[0][1], "compact_revision")
+		require.Equal(t, got[0], got[1])
+	})
 }
 
 func TestWatchesGoOnAfterTheClientHasClosedItsHalf(t *testing.T) {
-	r := newRig(t)
-	s := r.raw(r.ctx, r.proxy.Endpoint)
-	s.send(watchOf("/k"))
-	require.NoError(t, s.CloseSend())
-	require.True(t, s.recv().Created)
-	require.Equal(t, r.put("/k", ""), s.recv().Events[0].Kv.ModRevision)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		s := r.raw(r.ctx, r.proxy.Endpoint)
+		s.send(watchOf("/k"))
+		require.NoError(t, s.CloseSend())
+		require.True(t, s.recv().Created)
+		require.Equal(t, r.put("/k", ""), s.recv().Events[0].Kv.ModRevision)
+	})
 }
 
 func TestOnlyAWatchThatAsksForFragmentsHasARevisionSplit(t *testing.T) {
-	r := newRig(t)
-	first := r.fill("/k/small", 10, 100*kib)[0]
-	var puts []clientv3.Op
-	for i := range 10 {
-		puts = append(puts, clientv3.OpPut(fmt.Sprint("/k/", i), strings.Repeat("v", 100*kib)))
-	}
-	_, err := r.cluster.Client().Txn(r.ctx).Then(puts...).Commit()
-	require.NoError(t, err)
-	r.put("/k/last", "")
-
-	for fragment, want := range map[bool]string{false: "2 2 2 2 2 10 1 ", true: "2 2 2 2 2 2+ 2+ 2+ 2+ 3 "} {
-		s := r.raw(r.ctx, r.proxy.Endpoint)
-		s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k/"), RangeEnd: []byte("/k0"), StartRevision: first, Fragment: fragment}))
-		var got string
-		for events := 0; events < 21; {
-			resp := s.recv()
-			events += len(resp.Events)
-			got += strconv.Itoa(len(resp.Events)) + map[bool]string{false: " ", true: "+ "}[resp.Fragment]
-			require.Equal(t, resp.Events[len(resp.Events)-1].Kv.ModRevision, resp.Header.Revision)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		first := r.fill("/k/small", 10, 100*kib)[0]
+		var puts []clientv3.Op
+		for i := range 10 {
+			puts = append(puts, clientv3.OpPut(fmt.Sprint("/k/", i), strings.Repeat("v", 100*kib)))
 		}
-		require.Equal(t, want, got)
-	}
+		_, err := r.cluster.Client().Txn(r.ctx).Then(puts...).Commit()
+		require.NoError(t, err)
+		r.put("/k/last", "")
+
+		for fragment, want := range map[bool]string{false: "2 2 2 2 2 10 1 ", true: "2 2 2 2 2 2+ 2+ 2+ 2+ 3 "} {
+			s := r.raw(r.ctx, r.proxy.Endpoint)
+			s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k/"), RangeEnd: []byte("/k0"), StartRevision: first, Fragment: fragment}))
+			var got string
+			for events := 0; events < 21; {
+				resp := s.recv()
+				events += len(resp.Events)
+				got += strconv.Itoa(len(resp.Events)) + map[bool]string{false: " ", true: "+ "}[resp.Fragment]
+				require.Equal(t, resp.Events[len(resp.Events)-1].Kv.ModRevision, resp.Header.Revision)
+			}
+			require.Equal(t, want, got)
+		}
+	})
 }
 
 func TestProgressIsAnsweredToTheClientThatAsksAlone(t *testing.T) {
-	r := newRig(t)
-	asker, other := r.client(), r.client()
-	asked, quiet := asker.Watch(r.ctx, "/k"), other.Watch(r.ctx, "/k")
-	own := r.proxy.Watcher.Watch(r.ctx, "/k")
-	for range 20 {
-		rev := r.put("/other", "")
-		require.NoError(t, asker.RequestProgress(r.ctx))
-		resp := r.next(asked)
-		require.True(t, resp.IsProgressNotify())
-		require.Equal(t, rev, resp.Header.Revision)
-	}
-	rev := r.put("/k", "")
-	for _, ch := range []clientv3.WatchChan{asked, quiet, own} {
-		r.expect(ch, rev)
-	}
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		asker, other := r.client(), r.client()
+		asked, quiet := asker.Watch(r.ctx, "/k"), other.Watch(r.ctx, "/k")
+		own := r.proxy.Watcher.Watch(r.ctx, "/k")
+		for range 20 {
+			rev := r.put("/other", "")
+			require.NoError(t, asker.RequestProgress(r.ctx))
+			resp := r.next(asked)
+			require.True(t, resp.IsProgressNotify())
+			require.Equal(t, rev, resp.Header.Revision)
+		}
+		rev := r.put("/k", "")
+		for _, ch := range []clientv3.WatchChan{asked, quiet, own} {
+			r.expect(ch, rev)
+		}
+	})
 }
 
 // The watches of one client come and go, catch up and are paused, so etcd answers for them at different revisions.
+// It runs in real time, as a writer that never rests would make virtual time crawl.
 func TestProgressFollowsAllEventsUpToItAndNoneAbove(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, watchstream.WithBacklogBudget(64*kib))
 	first := r.fill("/k", 50, 100)[0]
 	writing, stop := context.WithCancel(r.ctx)
@@ -235,66 +254,77 @@ func TestProgressFollowsAllEventsUpToItAndNoneAbove(t *testing.T) {
 }
 
 func TestMetadataThatEtcdIgnoresDoesNotKeepClientsApart(t *testing.T) {
-	r := newRig(t)
-	var watches []clientv3.WatchChan
-	for i := range 10 {
-		ctx := metadata.AppendToOutgoingContext(r.ctx, "traceparent", strconv.Itoa(i), "hasleader", "no"+strconv.Itoa(i))
-		watches = append(watches, r.client().Watch(ctx, "/k"))
-	}
-	stats := r.proxy.Watcher.Stats()
-	require.Equal(t, []int{10, 1, 1}, []int{stats.Watches, stats.Feeds, stats.Streams})
-	rev := r.put("/k", "")
-	for _, ch := range watches {
-		r.expect(ch, rev)
-	}
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		var watches []clientv3.WatchChan
+		for i := range 10 {
+			ctx := metadata.AppendToOutgoingContext(r.ctx, "traceparent", strconv.Itoa(i), "hasleader", "no"+strconv.Itoa(i))
+			watches = append(watches, r.client().Watch(ctx, "/k"))
+		}
+		stats := r.proxy.Watcher.Stats()
+		require.Equal(t, []int{10, 1, 1}, []int{stats.Watches, stats.Feeds, stats.Streams})
+		rev := r.put("/k", "")
+		for _, ch := range watches {
+			r.expect(ch, rev)
+		}
+	})
 }
 
 func TestOnlyAStreamThatRequiresALeaderEndsWithoutOne(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	r := rigOf(t, c, serve.ProxyConfig{})
-	cli := r.client()
-	old := r.put("/k", "")
-	strict, plain := cli.Watch(clientv3.WithRequireLeader(r.ctx), "/k", clientv3.WithRev(old+1)), cli.Watch(r.ctx, "/k", clientv3.WithRev(old))
-	r.expect(plain, old)
-	for _, m := range c.Members() {
-		m.Partition()
-	}
-	resp := r.next(strict)
-	require.Equal(t, rpctypes.ErrNoLeader, resp.Err())
-	r.expect(cli.Watch(r.ctx, "/k", clientv3.WithRev(old)), old)
-	require.Empty(t, plain)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		cli := r.client()
+		old := r.put("/k", "")
+		strict, plain := cli.Watch(clientv3.WithRequireLeader(r.ctx), "/k", clientv3.WithRev(old+1)), cli.Watch(r.ctx, "/k", clientv3.WithRev(old))
+		r.expect(plain, old)
+		for _, m := range c.Members() {
+			m.Partition()
+		}
+		resp := r.next(strict)
+		require.Equal(t, rpctypes.ErrNoLeader, resp.Err())
+		r.expect(cli.Watch(r.ctx, "/k", clientv3.WithRev(old)), old)
+		require.Empty(t, plain)
+	})
 }
 
 func TestARollbackEndsWatchesWithAnError(t *testing.T) {
-	r := newRig(t)
-	snapshot, err := r.cluster.Snapshot(r.ctx)
-	require.NoError(t, err)
-	ours, err := watchstream.New(r.client(), watchstream.WithStallTimeout(0)) // so that only the proxy can notice
-	require.NoError(t, err)
-	defer ours.Close() //nolint:errcheck // it is always nil
-	stockWatch, ourWatch := r.client().Watch(r.ctx, "/k"), ours.Watch(r.ctx, "/k")
-	revisions := r.fill("/k", 5, 0)
-	r.expect(stockWatch, revisions...)
-	r.expect(ourWatch, revisions...)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		snapshot, err := r.cluster.Snapshot(r.ctx)
+		require.NoError(t, err)
+		ours, err := watchstream.New(r.client(), watchstream.WithStallTimeout(0)) // so that only the proxy can notice
+		require.NoError(t, err)
+		defer ours.Close() //nolint:errcheck // it is always nil
+		stockWatch, ourWatch := r.client().Watch(r.ctx, "/k"), ours.Watch(r.ctx, "/k")
+		revisions := r.fill("/k", 5, 0)
+		r.expect(stockWatch, revisions...)
+		r.expect(ourWatch, revisions...)
 
-	require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
-	resp := r.next(stockWatch)
-	require.Equal(t, codes.FailedPrecondition, status.Code(resp.Err()))
-	require.ErrorContains(t, resp.Err(), "rolled back")
-	resp = r.next(ourWatch)
-	require.ErrorIs(t, resp.Err(), watchstream.ErrClusterChanged)
+		require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
+		resp := r.next(stockWatch)
+		require.Equal(t, codes.FailedPrecondition, status.Code(resp.Err()))
+		require.ErrorContains(t, resp.Err(), "rolled back")
+		resp = r.next(ourWatch)
+		require.ErrorIs(t, resp.Err(), watchstream.ErrClusterChanged)
+	})
 }
 
 func TestClosingTheWatcherTellsClientsToReconnect(t *testing.T) {
-	r := newRig(t)
-	s := r.raw(r.ctx, r.proxy.Endpoint)
-	s.ask(watchOf("/k"))
-	require.NoError(t, r.proxy.Watcher.Close())
-	late := r.raw(r.ctx, r.proxy.Endpoint)
-	late.send(watchOf("/k"))
-	for _, s := range []*raw{s, late} {
-		_, err := s.Recv()
-		require.Equal(t, codes.Unavailable, status.Code(err))
-	}
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		s := r.raw(r.ctx, r.proxy.Endpoint)
+		s.ask(watchOf("/k"))
+		require.NoError(t, r.proxy.Watcher.Close())
+		late := r.raw(r.ctx, r.proxy.Endpoint)
+		late.send(watchOf("/k"))
+		for _, s := range []*raw{s, late} {
+			_, err := s.Recv()
+			require.Equal(t, codes.Unavailable, status.Code(err))
+		}
+	})
 }
