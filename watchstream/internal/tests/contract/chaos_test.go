@@ -23,6 +23,8 @@ import (
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/embedtest/history"
 	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/tests/proxy"
+	"github.com/watchstream/etcdwatch/watchstream/serve"
 )
 
 const (
@@ -33,11 +35,11 @@ const (
 	settledChaos = 5 * time.Minute
 )
 
-// TestChaos runs writers, watch churn, twins, slow consumers and cancel storms on three
+// TestLoadChaos runs writers, watch churn, twins, slow consumers and cancel storms on three
 // members, under restarts, partitions, dead links and compaction. $SOAK sets how long,
 // and $SEED which faults come in which order.
-func TestChaos(t *testing.T) {
-	long(t)
+func TestLoadChaos(t *testing.T) {
+	underLoad(t)
 	runChaos(t, func(c *chaos, endpoints []string) {
 		_, w := connect(t, c.cluster, via(endpoints...), restless...)
 		c.watcher, c.stats = w, w.Stats
@@ -328,4 +330,47 @@ var faults = []func(*chaos, *rand.Rand){
 		})
 		require.NoError(c.t, ctx.Err())
 	},
+}
+
+// TestLoadChaosThroughWatchproxy adds drains and crashes of the proxy, and faults on the way to it.
+func TestLoadChaosThroughWatchproxy(t *testing.T) {
+	underLoad(t)
+	if os.Getenv("WATCHPROXY") == "" {
+		t.Skip("see make test-proxy")
+	}
+	for _, who := range []maker{byStock, byNew} {
+		t.Run(string(who), func(t *testing.T) {
+			runChaos(t, func(c *chaos, endpoints []string) {
+				front := proxy.Start(t, endpoints, serve.ProxyConfig{}, restless...)
+				link := newLink(t, front.Endpoint)
+				cli, err := c.cluster.NewClient(via(link.Endpoint())...)
+				require.NoError(t, err)
+				if who == byNew {
+					install(t, cli, restless...)
+				} else {
+					c.stormSize = 200 // it opens one watch per round trip
+				}
+				var earlier watchstream.Stats // of the proxies that have been replaced
+				c.watcher, c.stats = cli.Watcher, func() watchstream.Stats {
+					s := front.Watcher.Stats()
+					s.Reconnects += earlier.Reconnects
+					s.CancelsCoalesced += earlier.CancelsCoalesced
+					return s
+				}
+				c.faults = append(c.faults, func(c *chaos, rng *rand.Rand) {
+					for _, drain := range []time.Duration{patience, 0} {
+						ctx, cancel := context.WithTimeout(t.Context(), drain)
+						earlier = c.stats()
+						front.Restart(ctx, func() { time.Sleep(time.Duration(rng.IntN(500)) * time.Millisecond) })
+						cancel()
+						time.Sleep(time.Second)
+					}
+				}, func(_ *chaos, rng *rand.Rand) {
+					link.Blackhole()
+					outage(rng)
+					link.Heal()
+				})
+			})
+		})
+	}
 }

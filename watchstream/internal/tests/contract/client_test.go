@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -67,26 +68,18 @@ func renewedSession(t *testing.T, cli *clientv3.Client, ttl int64) *concurrency.
 }
 
 func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
-	leaveUnwellMember(t, lateInRound)
-}
-
-func TestSoakTheWholeClientLeavesAMemberThatFailsJustAfterACheck(t *testing.T) {
-	onlyInSoak(t)
-	leaveUnwellMember(t, worstMoment)
-}
-
-func leaveUnwellMember(t *testing.T, when moment) {
-	sideBySide(t, []string{"dead link", "partition", "lag"}, func(t *testing.T, fault string) {
-		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
+	t.Parallel()
+	eachCase(t, []string{"dead link", "partition", "lag"}, func(t *testing.T, fault string) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), noSplitVotes, embedtest.WithAuth())
 		var sent meter
 		ls := linksTo(t, c, 3)
-		cfg := configOf(t, c, ls.option, sent.option)
+		cfg := configOf(c, ls.option, sent.option)
 		cli := byNewClient.client(t, cfg)
 		const ttl = 10
 		session := renewedSession(t, cli, ttl)
 		i := ls.index(t, sent.latest(t, "LeaseKeepAlive"))
 		unwell, majority := ls[i].Endpoint(), clientBeside(t, c, c.Member(i))
-		sent.awaitMoment(t, when, unwell)
+		sent.awaitWorstMoment(t, unwell)
 		logins := sent.count("Authenticate")
 
 		switch fault {
@@ -97,17 +90,15 @@ func leaveUnwellMember(t *testing.T, when moment) {
 		case "lag":
 			c.Member(i).Lag(time.Minute)
 		}
-		began, healed := time.Now(), withinOnceLed(t, c, healingTime)
+		began, healed := time.Now(), within(t, healingTime)
 		putSomehow(t, majority)
 		reads := reading(t, cli, 6)
 		requireAllSucceed(t, reads)
 		eventually(t, "the keep-alives to move", func() bool { return sent.latest(t, "LeaseKeepAlive") != unwell })
 		healed()
-		if sent.leaderlessKeepAlive.Load() {
-			t.Log("etcd ended the keep-alive stream first, so its successor logs in as with the stock client")
-		} else {
-			require.Equal(t, logins, sent.count("Authenticate"))
-		}
+		// etcd may end the keep-alive stream before a late check sees that the leader is lost. Only then
+		// does its successor log in, as with the stock client.
+		require.LessOrEqual(t, sent.count("Authenticate"), logins+int(sent.leaderlessKeepAlives.Load()))
 
 		sent.reset()
 		for range 3 {
@@ -137,26 +128,28 @@ func leaveUnwellMember(t *testing.T, when moment) {
 
 func TestAWriteOnASilentLinkIsLeftToFinishAndIsNotSentAgain(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	var sent meter
-	ls := linksTo(t, c, 2)
-	cfg := configOf(t, c, ls.option, sent.option)
-	cli := byNewClient.client(t, cfg, briskly)
-	sent.awaitChecks(t, 2, cfg.Endpoints...)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		var sent meter
+		ls := linksTo(t, c, 2)
+		cfg := configOf(c, ls.option, sent.option)
+		cli := byNewClient.client(t, cfg)
+		sent.awaitChecks(t, 2, cfg.Endpoints...)
 
-	ls[0].Blackhole()
-	ctx := bounded(t)
-	const n = 4
-	puts := inBackground(n, func() error {
-		_, err := cli.Put(ctx, "/k", "")
-		return err
+		ls[0].Blackhole()
+		ctx := bounded(t)
+		const n = 4
+		puts := inBackground(n, func() error {
+			_, err := cli.Put(ctx, "/k", "")
+			return err
+		})
+		eventually(t, "the writes to be sent", func() bool { return sent.count("Put") == n })
+		require.Positive(t, sent.countTo("Put", ls[0].Endpoint()))
+		requireAllSucceed(t, reading(t, cli, 2)) // one of which has to wait until the member is given up
+		ls[0].Heal()
+		requireAllSucceed(t, puts)
+		require.Equal(t, n, sent.count("Put"))
 	})
-	eventually(t, "the writes to be sent", func() bool { return sent.count("Put") == n })
-	require.Positive(t, sent.countTo("Put", ls[0].Endpoint()))
-	requireAllSucceed(t, reading(t, cli, 2)) // one of which has to wait until the member is given up
-	ls[0].Heal()
-	requireAllSucceed(t, puts)
-	require.Equal(t, n, sent.count("Put"))
 }
 
 // awaitReadsAt reads until exactly the given endpoints serve the reads.
@@ -175,31 +168,33 @@ func awaitReadsAt(t *testing.T, cli *clientv3.Client, sent *meter, endpoints ...
 				used = append(used, r.to)
 			}
 		}
-		time.Sleep(brisk / 8)
+		time.Sleep(stallTimeout / 8)
 		return slices.Equal(slices.Compact(slices.Sorted(slices.Values(used))), slices.Sorted(slices.Values(endpoints)))
 	})
 }
 
 func TestWithNoWellMemberAllAreUsedAndOneThatRecoversIsUsedAgain(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	var sent meter
-	cli := byNewClient.client(t, configOf(t, c, sent.option), briskly)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		var sent meter
+		cli := byNewClient.client(t, configOf(c, sent.option))
 
-	c.Member(0).Partition()
-	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
-	c.Member(1).Partition()
-	awaitReadsAt(t, cli, &sent, c.Endpoints()...)
-	c.Member(0).Heal()
-	awaitReadsAt(t, cli, &sent, c.Member(0).Endpoint(), c.Member(2).Endpoint())
-	c.Member(1).Heal()
-	awaitReadsAt(t, cli, &sent, c.Endpoints()...)
+		c.Member(0).Partition()
+		awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
+		c.Member(1).Partition()
+		awaitReadsAt(t, cli, &sent, c.Endpoints()...)
+		c.Member(0).Heal()
+		awaitReadsAt(t, cli, &sent, c.Member(0).Endpoint(), c.Member(2).Endpoint())
+		c.Member(1).Heal()
+		awaitReadsAt(t, cli, &sent, c.Endpoints()...)
+	})
 }
 
 // A stream may go without a login, which must not leave it with a token that has died.
 func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
-	long(t)
-	sideBySide(t, []string{"restart", "restore", "replace"}, func(t *testing.T, fault string) {
+	t.Parallel()
+	eachCase(t, []string{"restart", "restore", "replace"}, func(t *testing.T, fault string) {
 		c := embedtest.Start(t, embedtest.WithAuth())
 		snapshot, err := c.Snapshot(bounded(t))
 		require.NoError(t, err)
@@ -209,7 +204,7 @@ func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
 		var sent meter
 		watches := make(map[*clientv3.Client]clientv3.WatchChan)
 		for range 8 { // the danger is to a stream that learns of the break before health does
-			cli := byNewClient.client(t, configOf(t, c, sent.option))
+			cli := byNewClient.client(t, configOf(c, sent.option))
 			watches[cli] = cli.Watch(t.Context(), "/k")
 		}
 		sent.awaitChecks(t, 2*len(watches), c.Endpoints()...)
@@ -241,73 +236,71 @@ func TestAClientWhoseTokenDiedWithItsServerLogsInAgain(t *testing.T) {
 
 func TestMaintenanceReachesAMemberThatOtherCallsAvoid(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
-	var sent meter
-	cli := byNewClient.client(t, configOf(t, c, sent.option), briskly)
-	askEach := func() {
-		for _, m := range c.Members() {
-			resp, err := cli.Status(bounded(t), m.Endpoint())
-			require.NoError(t, err)
-			require.Equal(t, m.ID(), resp.Header.MemberId)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
+		var sent meter
+		cli := byNewClient.client(t, configOf(c, sent.option))
+		askEach := func() {
+			for _, m := range c.Members() {
+				resp, err := cli.Status(bounded(t), m.Endpoint())
+				require.NoError(t, err)
+				require.Equal(t, m.ID(), resp.Header.MemberId)
+			}
 		}
-	}
-	// A login is a log entry, and a member that is cut off before it gets the entry waits for it.
-	eventually(t, "every member to know the token", func() bool {
-		logins := sent.count("Authenticate")
-		askEach()
-		return sent.count("Authenticate") == logins
-	})
+		// A login is a log entry, and a member that is cut off before it gets the entry waits for it.
+		eventually(t, "every member to know the token", func() bool {
+			logins := sent.count("Authenticate")
+			askEach()
+			return sent.count("Authenticate") == logins
+		})
 
-	c.Member(0).Partition()
-	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
-	askEach()
-	awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
+		c.Member(0).Partition()
+		awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
+		askEach()
+		awaitReadsAt(t, cli, &sent, c.Endpoints()[1:]...)
+	})
 }
 
 func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
-	c := embedtest.Start(t, embedtest.WithAuth())
-	var sent meter
-	ls := linksTo(t, c, 1)
-	cli := byNewClient.client(t, configOf(t, c, ls.option, sent.option))
-	ch := cli.Watch(t.Context(), "/k")
-	sent.awaitMoment(t, lateInRound, ls[0].Endpoint())
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithAuth())
+		var sent meter
+		ls := linksTo(t, c, 1)
+		cli := byNewClient.client(t, configOf(c, ls.option, sent.option))
+		ch := cli.Watch(t.Context(), "/k")
+		sent.awaitWorstMoment(t, ls[0].Endpoint())
 
-	ls[0].Freeze()
-	healed := within(t, healingTime)
-	reads := reading(t, cli, 2)
-	expect(t, ch, put(t, c.Client(), "/k", ""))
-	requireAllSucceed(t, reads)
-	healed()
-	expect(t, ch, put(t, cli, "/k", ""))
-	ls[0].Heal()
-	eventually(t, "the old connection to close", func() bool { return sent.connections.Load() == 1 })
+		ls[0].Freeze()
+		healed := within(t, healingTime)
+		reads := reading(t, cli, 2)
+		expect(t, ch, put(t, c.Client(), "/k", ""))
+		requireAllSucceed(t, reads)
+		healed()
+		expect(t, ch, put(t, cli, "/k", ""))
+		ls[0].Heal()
+		eventually(t, "the old connection to close", func() bool { return sent.connections.Load() == 1 })
+	})
 }
 
 func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
-	long(t)
-	c := embedtest.Start(t)
-	const needlessMoves = 3 // as docs/failures.md says
+	t.Parallel()
+	const needlessMoves = 2
 	value := strings.Repeat("v", 1200<<10)
-	rev := put(t, c.Client(), "/k", value)
 	loads := map[string][]string{
 		"one link":  {"get", "put", "event", "event after a fast get", "put after a fast one"},
 		"two links": {"get", "get after a fast one", "put after a fast one"},
 	}
-	sideBySide(t, []string{"one link", "two links"}, func(t *testing.T, links string) {
-		sideBySide(t, loads[links], func(t *testing.T, load string) {
+	each(t, []string{"one link", "two links"}, func(t *testing.T, links string) {
+		eachCase(t, loads[links], func(t *testing.T, load string) {
+			c := embedtest.Start(t)
+			rev := put(t, c.Client(), "/k", value)
 			var sent meter
 			ls := linksTo(t, c, map[string]int{"one link": 1, "two links": 2}[links])
-			cfg := configOf(t, c, ls.option, sent.option)
-			widened := strings.Contains(load, "fast")
-			timeout, rate := brisk, 240*kib // the message takes ten timeouts
-			if !widened {
-				// gRPC could widen its window by chance. At this size, a check waits for under half a timeout.
-				timeout, rate = 2*brisk, 160*kib
-				cfg.DialOptions = append(cfg.DialOptions, grpc.WithStaticStreamWindowSize(64*kib), grpc.WithStaticConnWindowSize(64*kib))
-			}
-			cli := byNewClient.client(t, cfg, watchstream.WithStallTimeout(timeout))
+			cfg := configOf(c, ls.option, sent.option)
+			cli := byNewClient.client(t, cfg)
 			sent.awaitChecks(t, 2, cfg.Endpoints...)
-			if widened { // gRPC widens its window, so that checks queue behind the message
+			if strings.Contains(load, "fast") { // gRPC widens its window, so that checks queue behind the message
 				requireAllSucceed(t, reading(t, cli, 4))
 				for i := 0; i < 4 && strings.HasPrefix(load, "put"); i++ {
 					put(t, cli, "/other", value)
@@ -315,7 +308,7 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 				sent.reset()
 			}
 			for _, l := range ls {
-				l.SetRate(rate)
+				l.SetRate(60 * kib) // which makes it take ten timeouts
 			}
 			switch load {
 			case "get":
@@ -367,14 +360,15 @@ func unixSocketTo(t *testing.T, endpoint string) string {
 	return "unix://" + path
 }
 
+// Sockets are real, so time is too.
 func TestUnixSocketsAreToldApart(t *testing.T) {
 	t.Parallel()
 	c := embedtest.Start(t)
-	eachMaker(t, func(t *testing.T, m maker) {
+	each(t, ourMakers, func(t *testing.T, m maker) {
 		var sent meter
 		ls := linksTo(t, c, 2)
 		sockets := []string{unixSocketTo(t, ls[0].Endpoint()), unixSocketTo(t, ls[1].Endpoint())}
-		cli := m.client(t, configOf(t, c, embedtest.Via(sockets...), sent.option), briskly)
+		cli := m.client(t, configOf(c, embedtest.Via(sockets...), sent.option), watchstream.WithStallTimeout(500*time.Millisecond))
 		ch := cli.Watch(t.Context(), t.Name())
 		ls[slices.Index(sockets, "unix://"+sent.latest(t, "Watch"))].Blackhole()
 		expect(t, ch, put(t, c.Client(), t.Name(), ""))
@@ -384,18 +378,18 @@ func TestUnixSocketsAreToldApart(t *testing.T) {
 
 func TestNewClientHonoursItsConfig(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(2), embedtest.WithTLS(), embedtest.WithAuth())
-	sideBySide(t, []string{"checks on", "checks off"}, func(t *testing.T, checks string) {
+	eachCase(t, []string{"checks on", "checks off"}, func(t *testing.T, checks string) {
+		c := embedtest.Start(t, embedtest.WithMembers(2), embedtest.WithTLS(), embedtest.WithAuth())
 		var sent meter
 		var intercepted traffic
 		var dials atomic.Int64
-		cfg := configOf(t, c, embedtest.Via("https://"+c.Member(0).Endpoint()), sent.option, intercepted.option)
+		cfg := configOf(c, embedtest.Via("https://"+c.Member(0).Endpoint()), sent.option, intercepted.option)
 		cfg.AutoSyncInterval, cfg.MaxCallSendMsgSize = 100*time.Millisecond, 1<<10
 		cfg.DialOptions = append(cfg.DialOptions, grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
 			dials.Add(1)
-			return new(net.Dialer).DialContext(ctx, "tcp", addr)
+			return embedtest.Dial(ctx, addr)
 		}))
-		cli := byNewClient.client(t, cfg, watchstream.WithStallTimeout(map[string]time.Duration{"checks on": brisk}[checks]))
+		cli := byNewClient.client(t, cfg, watchstream.WithStallTimeout(map[string]time.Duration{"checks on": stallTimeout}[checks]))
 		ch := cli.Watch(t.Context(), t.Name())
 
 		awaitReadsAt(t, cli, &sent, c.Endpoints()...)
@@ -411,26 +405,28 @@ func TestNewClientHonoursItsConfig(t *testing.T) {
 
 // It is not parallel, so that every new goroutine is its own.
 func TestNewClientLeavesNothingRunning(t *testing.T) {
-	c := embedtest.Start(t, embedtest.WithAuth())
-	good := configOf(t, c)
-	wrongPassword := good
-	wrongPassword.Password = "wrong"
-	put(t, c.Client(), "/k", "")
-	before := goleak.IgnoreCurrent()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithAuth())
+		good := configOf(c)
+		wrongPassword := good
+		wrongPassword.Password = "wrong"
+		put(t, c.Client(), "/k", "")
+		before := goleak.IgnoreCurrent()
 
-	for want, attempt := range map[string]func() (*clientv3.Client, error){
-		"WithStallTimeout":       func() (*clientv3.Client, error) { return watchstream.NewClient(good, watchstream.WithStallTimeout(1)) },
-		"an option is nil":       func() (*clientv3.Client, error) { return watchstream.NewClient(good, nil) },
-		"no available endpoints": func() (*clientv3.Client, error) { return watchstream.NewClient(clientv3.Config{Logger: zap.NewNop()}) },
-		"authentication failed":  func() (*clientv3.Client, error) { return watchstream.NewClient(wrongPassword) },
-	} {
-		cli, err := attempt()
-		require.ErrorContains(t, err, want)
-		require.Nil(t, cli)
-	}
-	cli := byNewClient.client(t, good)
-	ch := cli.Watch(t.Context(), "/k")
-	require.NoError(t, cli.Close())
-	expectClosed(t, ch)
-	goleak.VerifyNone(t, before)
+		for want, attempt := range map[string]func() (*clientv3.Client, error){
+			"WithStallTimeout":       func() (*clientv3.Client, error) { return watchstream.NewClient(good, watchstream.WithStallTimeout(1)) },
+			"an option is nil":       func() (*clientv3.Client, error) { return watchstream.NewClient(good, nil) },
+			"no available endpoints": func() (*clientv3.Client, error) { return watchstream.NewClient(clientv3.Config{Logger: zap.NewNop()}) },
+			"authentication failed":  func() (*clientv3.Client, error) { return watchstream.NewClient(wrongPassword) },
+		} {
+			cli, err := attempt()
+			require.ErrorContains(t, err, want)
+			require.Nil(t, cli)
+		}
+		cli := byNewClient.client(t, good)
+		ch := cli.Watch(t.Context(), "/k")
+		require.NoError(t, cli.Close())
+		expectClosed(t, ch)
+		goleak.VerifyNone(t, before)
+	})
 }

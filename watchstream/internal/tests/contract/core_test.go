@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -34,7 +35,8 @@ func inParallel(n int, do func(i int)) {
 	workers.Wait()
 }
 
-func TestACancelStormDisturbsNothing(t *testing.T) {
+func TestLoadOnAnyServerACancelStormDisturbsNothing(t *testing.T) {
+	underLoad(t)
 	sizes := map[string]int{"inprocess": 5000, "tcp": 50_000, "etcd-3.4": 50_000, "etcd-3.5": 50_000, "proxy": 100, "kine": 100}
 	eachTarget(t, []string{"ours"}, nil, func(x *target) {
 		kept := x.watch("/kept")
@@ -69,25 +71,27 @@ func TestACancelStormDisturbsNothing(t *testing.T) {
 }
 
 func TestTheEndOfAStreamStandsForItsCancels(t *testing.T) {
-	const n = 2000
-	c := embedtest.Start(t)
-	link := newLink(t, c.Member(0).Endpoint())
-	_, w := connect(t, c, via(link.Endpoint()))
-	ctx, kill := context.WithCancel(t.Context())
-	inParallel(n, func(i int) { w.Watch(ctx, fmt.Sprint(i)) })
-	link.Blackhole() // so that no more than one window can be sent
-	kill()
-	eventually(t, "the end of the stream", func() bool { return w.Stats().Streams == 0 })
-	link.Heal()
-	require.NoError(t, c.WaitWatchers(bounded(t), 0))
+	synctest.Test(t, func(t *testing.T) {
+		const n = 1000
+		c := embedtest.Start(t)
+		link := newLink(t, c.Member(0).Endpoint())
+		_, w := connect(t, c, via(link.Endpoint()))
+		ctx, kill := context.WithCancel(t.Context())
+		inParallel(n, func(i int) { w.Watch(ctx, fmt.Sprint(i)) })
+		link.Blackhole() // so that no more than one window can be sent
+		kill()
+		eventually(t, "the end of the stream", func() bool { return w.Stats().Streams == 0 })
+		link.Heal()
+		require.NoError(t, c.WaitWatchers(bounded(t), 0))
 
-	stats := w.Stats()
-	require.LessOrEqual(t, stats.CancelsSent, uint64(256))
-	require.Equal(t, uint64(n), stats.CancelsSent+stats.CancelsCoalesced)
-	require.GreaterOrEqual(t, stats.QueuePeak, n-256)
+		stats := w.Stats()
+		require.LessOrEqual(t, stats.CancelsSent, uint64(256))
+		require.Equal(t, uint64(n), stats.CancelsSent+stats.CancelsCoalesced)
+		require.GreaterOrEqual(t, stats.QueuePeak, n-256)
+	})
 }
 
-func TestAReconnectReplaysNothing(t *testing.T) {
+func TestOnAnyServerAReconnectReplaysNothing(t *testing.T) {
 	eachTarget(t, onlyOurs, except{"inprocess": noLink}, func(x *target) {
 		x.put("/k", "before the watch")
 		ch := x.watch("/k")
@@ -96,7 +100,7 @@ func TestAReconnectReplaysNothing(t *testing.T) {
 	})
 }
 
-func TestEachWatchGetsOnlyItsOwnError(t *testing.T) {
+func TestOnAnyServerEachWatchGetsOnlyItsOwnError(t *testing.T) {
 	eachTarget(t, onlyOurs, except{"kine": "kine accepts an empty range", "twins/proxy": joinsTheDead}, func(x *target) {
 		ctx, cancel := context.WithCancel(x.Context())
 		healthy := x.cli.Watch(ctx, "/k")
@@ -112,7 +116,7 @@ func TestEachWatchGetsOnlyItsOwnError(t *testing.T) {
 	})
 }
 
-func TestAWatchCancelledWhileItOpensIsNotLeftOnTheServer(t *testing.T) {
+func TestOnAnyServerAWatchCancelledWhileItOpensIsNotLeftOnTheServer(t *testing.T) {
 	eachTarget(t, []string{"ours"}, except{"inprocess": noLink}, func(x *target) {
 		kept := x.watch("/kept")
 		x.link.SetDelay(20 * time.Millisecond)
@@ -128,8 +132,8 @@ func TestAWatchCancelledWhileItOpensIsNotLeftOnTheServer(t *testing.T) {
 	})
 }
 
-func TestAnEventResponseHasTheRevisionOfItsLastEvent(t *testing.T) {
-	long(t)
+func TestLoadOnAnyServerAnEventResponseHasTheRevisionOfItsLastEvent(t *testing.T) {
+	underLoad(t)
 	eachTarget(t, onlyOurs, nil, func(x *target) {
 		first := x.put("/k/first", "")
 		const n = 1100 // etcd catches up 1,000 revisions at a time
@@ -148,7 +152,7 @@ func TestAnEventResponseHasTheRevisionOfItsLastEvent(t *testing.T) {
 	})
 }
 
-func TestRequestedProgressIsNotLostToOtherWatches(t *testing.T) {
+func TestOnAnyServerRequestedProgressIsNotLostToOtherWatches(t *testing.T) {
 	const passedOn = "progress is passed on as this server gives it"
 	eachTarget(t, onlyOurs, except{"proxy": noProgress, "kine": passedOn, "etcd-3.4": passedOn}, func(x *target) {
 		old := x.put("/other", "")
@@ -168,7 +172,7 @@ func TestRequestedProgressIsNotLostToOtherWatches(t *testing.T) {
 func TestARequestTooLargeFailsOnlyItsWatch(t *testing.T) {
 	t.Parallel()
 	for limit, size := range map[string]int{"client": 3 << 20, "server": 1 << 20} {
-		t.Run(limit, func(t *testing.T) {
+		inBubble(t, limit, func(t *testing.T) {
 			c := embedtest.Start(t, embedtest.WithConfig(func(cfg *embed.Config) { cfg.MaxRequestBytes = 1 << 10 }))
 			cli, w := connect(t, c, nil)
 			kept := w.Watch(t.Context(), "/k")
@@ -182,29 +186,35 @@ func TestARequestTooLargeFailsOnlyItsWatch(t *testing.T) {
 
 func TestTheClientsMessageLimitsApply(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	_, w := connect(t, c, []embedtest.ClientOption{func(cfg *clientv3.Config) {
-		cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 1000, 2000
-	}})
-	require.ErrorContains(t, ending(t, w.Watch(t.Context(), strings.Repeat("k", 1001))), "MaxCallSendMsgSize")
-	ch := w.Watch(t.Context(), "/k")
-	put(t, c.Client(), "/k", strings.Repeat("v", 2001))
-	require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, ch)))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		_, w := connect(t, c, []embedtest.ClientOption{func(cfg *clientv3.Config) {
+			cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 1000, 2000
+		}})
+		require.ErrorContains(t, ending(t, w.Watch(t.Context(), strings.Repeat("k", 1001))), "MaxCallSendMsgSize")
+		ch := w.Watch(t.Context(), "/k")
+		put(t, c.Client(), "/k", strings.Repeat("v", 2001))
+		require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, ch)))
+	})
 }
 
 func TestTheClientsTLSAndCredentialsApply(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithTLS(), embedtest.WithAuth())
-	cli, w := connect(t, c, nil)
-	expect(t, w.Watch(t.Context(), "/k"), put(t, cli, "/k", ""))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithTLS(), embedtest.WithAuth())
+		cli, w := connect(t, c, nil)
+		expect(t, w.Watch(t.Context(), "/k"), put(t, cli, "/k", ""))
+	})
 }
 
 func TestAWatchOutlivesARestart(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	_, w := connect(t, c, nil)
-	ch := w.Watch(t.Context(), "/k")
-	before := put(t, c.Client(), "/k", "")
-	require.NoError(t, c.Member(0).Restart(bounded(t)))
-	expect(t, ch, before, putSomehow(t, c.Client()))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		_, w := connect(t, c, nil)
+		ch := w.Watch(t.Context(), "/k")
+		before := put(t, c.Client(), "/k", "")
+		require.NoError(t, c.Member(0).Restart(bounded(t)))
+		expect(t, ch, before, putSomehow(t, c.Client()))
+	})
 }

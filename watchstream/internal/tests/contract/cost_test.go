@@ -3,6 +3,7 @@ package contract
 import (
 	"context"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -35,9 +36,10 @@ func requireIdleCost(t *testing.T, sent *meter, periods int, perSecond float64) 
 	require.LessOrEqual(t, reads, periods)
 }
 
-func quietGroups(t *testing.T, m maker, c *embedtest.Cluster, n, periods int) {
+func quietGroups(t *testing.T, m maker, n, periods int) {
+	c := embedtest.Start(t, embedtest.WithMembers(3))
 	var sent meter
-	cli := m.client(t, configOf(t, c, sent.option))
+	cli := m.client(t, configOf(c, sent.option))
 	for i := range n {
 		cli.Watch(withTenant(t.Context(), i), "/quiet")
 	}
@@ -47,13 +49,12 @@ func quietGroups(t *testing.T, m maker, c *embedtest.Cluster, n, periods int) {
 }
 
 func TestQuietWatchesCostLittle(t *testing.T) {
-	long(t)
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
 	oneWatch := func(members int) func(*testing.T, maker) {
 		return func(t *testing.T, m maker) {
+			c := embedtest.Start(t, embedtest.WithMembers(3))
 			var sent meter
-			cli := m.client(t, configOf(t, c, embedtest.Via(c.Endpoints()[:members]...), sent.option))
+			cli := m.client(t, configOf(c, embedtest.Via(c.Endpoints()[:members]...), sent.option))
 			cli.Watch(t.Context(), "/quiet")
 			requireIdleCost(t, &sent, 1, 1+0.5*float64(members))
 			require.Equal(t, int64(members), sent.connections.Load())
@@ -62,60 +63,61 @@ func TestQuietWatchesCostLittle(t *testing.T) {
 	loads := map[string]func(*testing.T, maker){
 		"one member":    oneWatch(1),
 		"three members": oneWatch(3),
-		"100 groups":    func(t *testing.T, m maker) { quietGroups(t, m, c, 100, 1) },
+		"100 groups":    func(t *testing.T, m maker) { quietGroups(t, m, 100, 1) },
 	}
-	sideBySide(t, []string{"one member", "three members", "100 groups"}, func(t *testing.T, load string) { eachMaker(t, loads[load]) })
+	each(t, []string{"one member", "three members", "100 groups"}, func(t *testing.T, load string) { eachMaker(t, loads[load]) })
 }
 
 func TestSoak2000QuietGroups(t *testing.T) {
 	onlyInSoak(t)
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	eachMaker(t, func(t *testing.T, m maker) { quietGroups(t, m, c, 2000, 3) })
+	eachMaker(t, func(t *testing.T, m maker) { quietGroups(t, m, 2000, 3) })
 }
 
 func TestWatchersOfOneClientShareTheirChecks(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
 	eachMaker(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
 		var sent meter
-		cli := m.client(t, configOf(t, c, sent.option), briskly)
+		cli := m.client(t, configOf(c, sent.option))
 		for range 20 {
-			w, err := watchstream.New(cli, briskly)
+			w, err := watchstream.New(cli)
 			require.NoError(t, err)
 			t.Cleanup(func() { _ = w.Close() })
 			w.Watch(t.Context(), "/k")
 		}
 		began := time.Now()
 		sent.awaitChecks(t, 6, c.Endpoints()...)
-		require.Greater(t, time.Since(began), 3*brisk, "there is about one check in each timeout")
+		require.Greater(t, time.Since(began), 3*stallTimeout, "there is about one check in each timeout")
 	})
 }
 
 // The local check rests on these facts.
 func TestAnEmptyTxnIsAnsweredLocallyWritesNothingAndNeedsNoPermission(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
-	require.NoError(t, c.AddUser(bounded(t), "nobody", "password", "/mine/"))
-	revoke(t, c, "nobody")
-	member, rev := c.Member(0), put(t, c.Client(), "/k", "")
-	cli := byStock.client(t, configOf(t, c, embedtest.Via(member.Endpoint()), embedtest.AsUser("nobody", "password")))
-	_, err := cli.Get(bounded(t), "/mine/k")
-	require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
+		require.NoError(t, c.AddUser(bounded(t), "nobody", "password", "/mine/"))
+		revoke(t, c, "nobody")
+		member, rev := c.Member(0), put(t, c.Client(), "/k", "")
+		cli := byStock.client(t, configOf(c, embedtest.Via(member.Endpoint()), embedtest.AsUser("nobody", "password")))
+		_, err := cli.Get(bounded(t), "/mine/k")
+		require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
 
-	member.Partition()
-	resp, err := cli.Txn(bounded(t)).Commit() // with no quorum, it could neither be logged nor wait for one
-	require.NoError(t, err)
-	require.Equal(t, rev, resp.Header.Revision)
-	require.Equal(t, member.ID(), resp.Header.MemberId)
+		member.Partition()
+		resp, err := cli.Txn(bounded(t)).Commit() // with no quorum, it could neither be logged nor wait for one
+		require.NoError(t, err)
+		require.Equal(t, rev, resp.Header.Revision)
+		require.Equal(t, member.ID(), resp.Header.MemberId)
+	})
 }
 
 func TestChecksCarryNothingOfACallersContext(t *testing.T) {
 	t.Parallel()
-	type spanKey struct{}
-	c := embedtest.Start(t)
 	eachMaker(t, func(t *testing.T, m maker) {
+		type spanKey struct{}
+		c := embedtest.Start(t)
 		var sent meter
-		cli := m.client(t, configOf(t, c, sent.option), briskly)
+		cli := m.client(t, configOf(c, sent.option))
 		cli.Watch(withTenant(context.WithValue(t.Context(), spanKey{}, "span"), 1), "/k")
 		sent.await(t, "check")
 		sent.await(t, "Range")
@@ -128,16 +130,15 @@ func TestChecksCarryNothingOfACallersContext(t *testing.T) {
 }
 
 func TestChecksThatFailFillNoLog(t *testing.T) {
-	long(t)
 	t.Parallel()
-	sideBySide(t, []string{"no permission", "expired token", "no leader", "dead link"}, func(t *testing.T, fault string) {
+	eachCase(t, []string{"no permission", "expired token", "no leader", "dead link"}, func(t *testing.T, fault string) {
 		serverCore, serverLog := observer.New(zap.WarnLevel)
 		opts := []embedtest.Option{embedtest.WithAuth(), embedtest.WithLogger(zap.New(serverCore)), embedtest.WithConfig(func(cfg *embed.Config) {
 			cfg.WarningUnaryRequestDuration = patience // left at zero, it has every request logged as slow
 		})}
 		switch fault {
 		case "expired token":
-			opts[0] = embedtest.WithJWT(2 * time.Second)
+			opts[0] = embedtest.WithJWT(4 * stallTimeout)
 		case "no leader":
 			opts = append(opts, embedtest.WithMembers(2))
 		}
@@ -146,12 +147,12 @@ func TestChecksThatFailFillNoLog(t *testing.T) {
 		core, log := observer.New(zap.WarnLevel)
 		var sent meter
 		ls := linksTo(t, c, 2)
-		for _, m := range []maker{byNew, byNewClient} {
-			cfg := configOf(t, c, ls.option, sent.option, embedtest.AsUser("user", "password"))
+		for _, m := range ourMakers {
+			cfg := configOf(c, ls.option, sent.option, embedtest.AsUser("user", "password"))
 			if cfg.Logger = zap.New(core); fault != "dead link" {
 				cfg.Endpoints = cfg.Endpoints[:1] // alone, it gets quorum reads too
 			}
-			m.client(t, cfg, briskly, watchstream.WithLogger(zap.NewNop())).Watch(t.Context(), "/mine/k")
+			m.client(t, cfg, watchstream.WithLogger(zap.NewNop())).Watch(t.Context(), "/mine/k")
 		}
 		serverLog.TakeAll()
 		switch fault {
@@ -179,23 +180,25 @@ func TestChecksThatFailFillNoLog(t *testing.T) {
 
 func TestNewKeepsAtMostOneSpareConnectionOnceAllIsWell(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	var sent meter
-	ls := linksTo(t, c, 3)
-	cfg := configOf(t, c, ls.option, sent.option)
-	cli := byNew.client(t, cfg, briskly)
-	var watches []clientv3.WatchChan
-	for i := range 6 {
-		watches = append(watches, cli.Watch(withTenant(t.Context(), i), "/k"))
-	}
-	for _, l := range ls {
-		l.Blackhole()
-		rev := put(t, c.Client(), "/k", "")
-		for _, ch := range watches {
-			expect(t, ch, rev)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		var sent meter
+		ls := linksTo(t, c, 3)
+		cfg := configOf(c, ls.option, sent.option)
+		cli := byNew.client(t, cfg)
+		var watches []clientv3.WatchChan
+		for i := range 6 {
+			watches = append(watches, cli.Watch(withTenant(t.Context(), i), "/k"))
 		}
-		l.Heal()
-		sent.awaitChecks(t, 2, cfg.Endpoints...)
-	}
-	eventually(t, "the spares to close", func() bool { return sent.connections.Load() <= int64(len(ls)+1) })
+		for _, l := range ls {
+			l.Blackhole()
+			rev := put(t, c.Client(), "/k", "")
+			for _, ch := range watches {
+				expect(t, ch, rev)
+			}
+			l.Heal()
+			sent.awaitChecks(t, 2, cfg.Endpoints...)
+		}
+		eventually(t, "the spares to close", func() bool { return sent.connections.Load() <= int64(len(ls)+1) })
+	})
 }

@@ -5,43 +5,45 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/embedtest"
-	"github.com/watchstream/etcdwatch/watchstream"
 )
 
 // TestAPartitionedMemberIsLeft has the same for New.
 func TestTheWatchOfANewClientLeavesAPartitionedMember(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	var sent meter
-	ch, member := watchOnMember(t, c, byNewClient.client(t, configOf(t, c, sent.option)), "/k")
-	majority := clientBeside(t, c, member)
-	sent.awaitMoment(t, lateInRound, member.Endpoint())
-	member.Partition()
-	healed := withinOnceLed(t, c, healingTime)
-	expect(t, ch, putSomehow(t, majority))
-	healed()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), noSplitVotes)
+		var sent meter
+		ch, member := watchOnMember(t, c, byNewClient.client(t, configOf(c, sent.option)), "/k")
+		majority := clientBeside(t, c, member)
+		sent.awaitWorstMoment(t, member.Endpoint())
+		member.Partition()
+		healed := within(t, healingTime)
+		expect(t, ch, putSomehow(t, majority))
+		healed()
+	})
 }
 
 func TestAPartitionedMemberIsLeftOverALongRoundTrip(t *testing.T) {
 	t.Parallel()
 	eachMaker(t, func(t *testing.T, m maker) {
-		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithTLS())
+		c := embedtest.Start(t, embedtest.WithMembers(3), noSplitVotes, embedtest.WithTLS())
 		ls := linksTo(t, c, 3)
 		for _, l := range ls {
 			l.SetDelay(150 * time.Millisecond)
 		}
-		cli := m.client(t, configOf(t, c, ls.option), watchstream.WithStallTimeout(2*time.Second))
+		cli := m.client(t, configOf(c, ls.option))
 		ch, member := watchOnMember(t, c, cli, "/k")
 		majority := clientBeside(t, c, member)
 
 		member.Partition()
-		healed := withinOnceLed(t, c, healingTime+15*300*time.Millisecond) // the checks, the dial and the new watch
+		healed := within(t, healingTime+15*300*time.Millisecond) // the checks, the dial and the new watch
 		expect(t, ch, putSomehow(t, majority))
 		healed()
 		require.Equal(t, uint64(1), watcherOf(cli).Stats().Reconnects)
@@ -50,14 +52,14 @@ func TestAPartitionedMemberIsLeftOverALongRoundTrip(t *testing.T) {
 
 func TestAMemberThatWasMovedToIsLeftWhenItsEndpointIsDropped(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
 	eachMaker(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
 		var sent meter
 		ls := linksTo(t, c, 3)
-		cli := m.client(t, configOf(t, c, ls.option, sent.option))
+		cli := m.client(t, configOf(c, ls.option, sent.option))
 		ch := cli.Watch(t.Context(), t.Name())
 		dead := ls[ls.index(t, sent.latest(t, "Watch"))]
-		sent.awaitMoment(t, lateInRound, dead.Endpoint())
+		sent.awaitWorstMoment(t, dead.Endpoint())
 		dead.Blackhole()
 		healed := within(t, healingTime)
 		expect(t, ch, put(t, c.Client(), t.Name(), ""))
@@ -82,12 +84,12 @@ func TestAMemberThatWasMovedToIsLeftWhenItsEndpointIsDropped(t *testing.T) {
 // The race detector is the judge of this one.
 func TestEndpointsMayBeSetBesideChecksAndMoves(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithAuth())
 	eachMaker(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithAuth())
 		var sent meter
 		ls := linksTo(t, c, 3)
-		cfg := configOf(t, c, ls.option, sent.option)
-		cli := m.client(t, cfg, briskly)
+		cfg := configOf(c, ls.option, sent.option)
+		cli := m.client(t, cfg)
 		ch := cli.Watch(t.Context(), t.Name())
 
 		ctx, cancel := context.WithCancel(t.Context())
@@ -95,7 +97,7 @@ func TestEndpointsMayBeSetBesideChecksAndMoves(t *testing.T) {
 		defer setter.Wait()
 		defer cancel()
 		setter.Go(func() {
-			for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
+			for ; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
 				cli.SetEndpoints(cfg.Endpoints...)
 			}
 		})
@@ -109,16 +111,16 @@ func TestEndpointsMayBeSetBesideChecksAndMoves(t *testing.T) {
 
 func TestWithOnlyLearnersAWatchEndsWithEtcdsError(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	learner, err := c.AddLearner(bounded(t))
-	require.NoError(t, err)
-	endpoints := map[string][]string{
-		"one": {learner.Endpoint()},
-		"two": {learner.Endpoint(), newLink(t, learner.Endpoint()).Endpoint()},
-	}
-	sideBySide(t, []string{"one", "two"}, func(t *testing.T, n string) {
+	each(t, []string{"one", "two"}, func(t *testing.T, n string) {
 		eachMaker(t, func(t *testing.T, m maker) {
-			cli := m.client(t, configOf(t, c, embedtest.Via(endpoints[n]...)))
+			c := embedtest.Start(t)
+			learner, err := c.AddLearner(bounded(t))
+			require.NoError(t, err)
+			endpoints := map[string][]string{
+				"one": {learner.Endpoint()},
+				"two": {learner.Endpoint(), newLink(t, learner.Endpoint()).Endpoint()},
+			}
+			cli := m.client(t, configOf(c, embedtest.Via(endpoints[n]...)))
 			refused := within(t, healingTime)
 			ch, _ := await(t, opening(t.Context(), cli, "/k"))
 			require.ErrorContains(t, ending(t, ch), rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner))

@@ -73,8 +73,7 @@ func TestAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
 			return c, embedtest.AsUser("user", "password")
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		inBubble(t, name, func(t *testing.T) {
 			c, option := reach(t)
 			var tr traffic
 			_, w := connect(t, c, []embedtest.ClientOption{option, tr.option})
@@ -98,19 +97,17 @@ func TestAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
 }
 
 func TestASlowLinkIsNoStall(t *testing.T) {
-	long(t)
 	t.Parallel()
 	for name, load := range map[string]struct{ writes, size int }{
 		"one huge response": {1, 1400 << 10},
 		"a long catch-up":   {3500, 350},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		inBubble(t, name, func(t *testing.T) {
 			c := embedtest.Start(t)
 			link := newLink(t, c.Member(0).Endpoint())
 			_, w := connect(t, c, via(link.Endpoint()))
 			start := put(t, c.Client(), "/other", "")
-			flood(t, c.Client(), "/k", load.writes, load.size)
+			fillStore(c, "/k", load.writes, load.size)
 
 			link.SetRate(80 << 10) // which makes either take longer than quietSpell
 			events(t, w.Watch(t.Context(), "/k", clientv3.WithRev(start)), load.writes)

@@ -7,11 +7,13 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
@@ -39,22 +41,10 @@ func within(t *testing.T, limit time.Duration) (done func()) {
 	}
 }
 
-// oneElection is the longest that members take to replace their leader, unless the vote is split.
-const oneElection = 2 * time.Second
-
-// withinOnceLed is within for a fault that may have cost c its leader, and waits for the next. Until
-// then no member is better, so if that takes more than one election, the limit counts from its end.
-func withinOnceLed(t *testing.T, c *embedtest.Cluster, limit time.Duration) (done func()) {
-	t.Helper()
-	began, done := time.Now(), within(t, limit)
-	_, err := c.Leader(bounded(t))
-	require.NoError(t, err)
-	if took := time.Since(began); took > oneElection {
-		t.Logf("there was no leader for %v", took.Round(100*time.Millisecond))
-		return within(t, limit)
-	}
-	return done
-}
+// noSplitVotes staggers the members' starts, and so their ticks. In virtual time they would otherwise
+// tick at the very same instants, and often split their vote. No member is better until one leads, so
+// a test that times the way out of a partition needs the first election to succeed.
+var noSplitVotes = embedtest.WithConfig(func(*embed.Config) { time.Sleep(23 * time.Millisecond) })
 
 // changes records what a state handler is told.
 type changes struct {
@@ -94,8 +84,7 @@ func (c *changes) await(t *testing.T, want string) {
 func withAndWithoutAuth(t *testing.T, test func(t *testing.T, opts ...embedtest.Option)) {
 	t.Parallel()
 	for name, opts := range map[string][]embedtest.Option{"plain": nil, "auth": {embedtest.WithAuth(), embedtest.WithTLS()}} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		inBubble(t, name, func(t *testing.T) {
 			test(t, opts...)
 		})
 	}
@@ -155,33 +144,35 @@ func TestADeadLinkIsLeftForAnother(t *testing.T) {
 
 func TestAForgottenConnectionIsReplacedOnTheOnlyEndpoint(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	link := newLink(t, c.Member(0).Endpoint())
-	cli, err := c.NewClient(embedtest.Via(link.Endpoint()))
-	require.NoError(t, err)
-	w, err := watchstream.New(cli) // not installed, so that only the connection tells it of Close
-	require.NoError(t, err)
-	ch := w.Watch(t.Context(), "/k")
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		link := newLink(t, c.Member(0).Endpoint())
+		cli, err := c.NewClient(embedtest.Via(link.Endpoint()))
+		require.NoError(t, err)
+		w, err := watchstream.New(cli) // not installed, so that only the connection tells it of Close
+		require.NoError(t, err)
+		ch := w.Watch(t.Context(), "/k")
 
-	link.Freeze()
-	healed := within(t, healingTime)
-	expect(t, ch, put(t, c.Client(), "/k", ""))
-	healed()
+		link.Freeze()
+		healed := within(t, healingTime)
+		expect(t, ch, put(t, c.Client(), "/k", ""))
+		healed()
 
-	require.NoError(t, cli.Close())
-	require.True(t, clientv3.IsConnCanceled(ending(t, ch)))
+		require.NoError(t, cli.Close())
+		require.True(t, clientv3.IsConnCanceled(ending(t, ch)))
+	})
 }
 
 func TestAPartitionedMemberIsLeft(t *testing.T) {
 	withAndWithoutAuth(t, func(t *testing.T, opts ...embedtest.Option) {
-		c := embedtest.Start(t, append(opts, embedtest.WithMembers(3))...)
+		c := embedtest.Start(t, append(opts, embedtest.WithMembers(3), noSplitVotes)...)
 		_, w := connect(t, c, nil)
 		ch, member := watchOnMember(t, c, w, "/k")
 		majority := clientBeside(t, c, member)
 		expect(t, ch, put(t, majority, "/k", ""))
 
 		member.Partition()
-		healed := withinOnceLed(t, c, healingTime)
+		healed := within(t, healingTime)
 		expect(t, ch, putSomehow(t, majority), putSomehow(t, majority))
 		healed()
 	})
@@ -189,27 +180,31 @@ func TestAPartitionedMemberIsLeft(t *testing.T) {
 
 func TestAPartitionedMemberIsLeftWhileNothingIsWritten(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	_, w := connect(t, c, nil)
-	_, member := watchOnMember(t, c, w, "/k")
-	member.Partition()
-	healed := withinOnceLed(t, c, healingTime)
-	eventually(t, "a move", func() bool { return w.Stats().Reconnects > 0 })
-	healed()
-	_, now := watchOnMember(t, c, w, "/other")
-	require.NotEqual(t, member.ID(), now.ID())
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), noSplitVotes)
+		_, w := connect(t, c, nil)
+		_, member := watchOnMember(t, c, w, "/k")
+		member.Partition()
+		healed := within(t, healingTime)
+		eventually(t, "a move", func() bool { return w.Stats().Reconnects > 0 })
+		healed()
+		_, now := watchOnMember(t, c, w, "/other")
+		require.NotEqual(t, member.ID(), now.ID())
+	})
 }
 
 func TestAMemberThatStaysBehindIsLeft(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	_, w := connect(t, c, nil)
-	ch, member := watchOnMember(t, c, w, "/k")
-	majority := clientBeside(t, c, member)
-	member.Lag(time.Minute)
-	healed := within(t, healingTime)
-	expect(t, ch, putSomehow(t, majority))
-	healed()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		_, w := connect(t, c, nil)
+		ch, member := watchOnMember(t, c, w, "/k")
+		majority := clientBeside(t, c, member)
+		member.Lag(time.Minute)
+		healed := within(t, healingTime)
+		expect(t, ch, putSomehow(t, majority))
+		healed()
+	})
 }
 
 func TestALearnerIsSkipped(t *testing.T) {
@@ -246,9 +241,8 @@ func TestWithNowhereToGoAStreamSaysSoAndKeepsTrying(t *testing.T) {
 			return func() error { return m.Restart(context.Background()) }
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			c := embedtest.Start(t, embedtest.WithMembers(3))
+		inBubble(t, name, func(t *testing.T) {
+			c := embedtest.Start(t, embedtest.WithMembers(3), noSplitVotes)
 			link, majority := newLink(t, c.Member(0).Endpoint()), clientBeside(t, c, c.Member(0))
 			core, logs := observer.New(zap.InfoLevel)
 			_, w := connect(t, c, []embedtest.ClientOption{
@@ -302,42 +296,45 @@ func TestARollbackOrAReplacementEndsWatches(t *testing.T) {
 
 func TestAWatchThatWaitedThroughAReplacementDoesNotKeepItsRevision(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	_, w := connect(t, c, nil)
-	old, rev := w.Watch(t.Context(), "/k"), put(t, c.Client(), "/k", "")
-	expect(t, old, rev)
-	c.Member(0).Stop()
-	fromRevision, fromNow := opening(t.Context(), w, "/k", clientv3.WithRev(rev+1)), opening(t.Context(), w, "/k")
-	eventually(t, "the calls", func() bool { return w.Stats().Watches == 3 })
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		_, w := connect(t, c, nil)
+		old, rev := w.Watch(t.Context(), "/k"), put(t, c.Client(), "/k", "")
+		expect(t, old, rev)
+		c.Member(0).Stop()
+		fromRevision, fromNow := opening(t.Context(), w, "/k", clientv3.WithRev(rev+1)), opening(t.Context(), w, "/k")
+		eventually(t, "the calls", func() bool { return w.Stats().Watches == 3 })
 
-	require.NoError(t, c.Replace(bounded(t)))
-	ch, _ := await(t, fromRevision)
-	require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
-	ch, _ = await(t, fromNow)
-	expect(t, ch, put(t, c.Client(), "/k", ""))
+		require.NoError(t, c.Replace(bounded(t)))
+		ch, _ := await(t, fromRevision)
+		require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
+		ch, _ = await(t, fromNow)
+		expect(t, ch, put(t, c.Client(), "/k", ""))
+	})
 }
 
 func TestALaggingMemberIsNoRollback(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	lagging := c.Member(0)
-	majority := clientBeside(t, c, lagging)
-	lagging.Lag(2 * time.Second)
-	cli, w := connect(t, c, via(c.Member(1).Endpoint()))
-	ch := w.Watch(t.Context(), "/k")
-	expect(t, ch, putSomehow(t, majority))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		lagging := c.Member(0)
+		majority := clientBeside(t, c, lagging)
+		lagging.Lag(2 * time.Second)
+		cli, w := connect(t, c, via(c.Member(1).Endpoint()))
+		ch := w.Watch(t.Context(), "/k")
+		expect(t, ch, putSomehow(t, majority))
 
-	cli.SetEndpoints(lagging.Endpoint())
-	require.NoError(t, c.Member(1).Restart(bounded(t)))
-	expect(t, ch, putSomehow(t, majority))
-	require.Positive(t, w.Stats().Reconnects)
+		cli.SetEndpoints(lagging.Endpoint())
+		require.NoError(t, c.Member(1).Restart(bounded(t)))
+		expect(t, ch, putSomehow(t, majority))
+		require.Positive(t, w.Stats().Reconnects)
+	})
 }
 
 func TestAnIdleWatchSurvivesCompactionAndAReconnect(t *testing.T) {
 	t.Parallel()
 	for name, opts := range map[string][]watchstream.Option{"default": nil, "off": {watchstream.WithCursorRefresh(0)}} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		inBubble(t, name, func(t *testing.T) {
 			c := embedtest.Start(t)
 			link := newLink(t, c.Member(0).Endpoint())
 			_, w := connect(t, c, via(link.Endpoint()), opts...)

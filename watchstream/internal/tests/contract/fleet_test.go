@@ -3,6 +3,7 @@ package contract
 import (
 	"fmt"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -23,6 +24,7 @@ type bill struct {
 }
 
 // besideStock does a job with each kind of client in turn, and has ours judged by stock's bill.
+// It runs in real time, because logins cost CPU, which is free in a bubble.
 func besideStock(t *testing.T, job func(*testing.T, maker) bill, judge func(t *testing.T, ours, stock bill)) {
 	var stock bill
 	for _, m := range []maker{byStock, byNew, byNewClient} {
@@ -37,12 +39,15 @@ func besideStock(t *testing.T, job func(*testing.T, maker) bill, judge func(t *t
 	}
 }
 
+// smallFleetSize is too few clients for their logins to overload a member.
+const smallFleetSize = 10
+
 // dropFleet is the job of bringing back n clients that have lost their connections.
 func dropFleet(c *embedtest.Cluster, n int) func(*testing.T, maker) bill {
 	return func(t *testing.T, m maker) bill {
 		var sent meter
 		link := linksTo(t, c, 1)
-		cfg := configOf(t, c, link.option, sent.option)
+		cfg := configOf(c, link.option, sent.option)
 		watches := make([]clientv3.WatchChan, n)
 		for i := range watches {
 			watches[i] = m.client(t, cfg).Watch(t.Context(), "/k")
@@ -50,7 +55,7 @@ func dropFleet(c *embedtest.Cluster, n int) func(*testing.T, maker) bill {
 		reachAll := func() {
 			rev := put(t, c.Client(), "/k", "")
 			for _, ch := range watches {
-				if m == byStock { // its watch ends if a login times out, which can only shorten its time
+				if m == byStock && n > smallFleetSize { // its watch ends if a login times out, which can only shorten its time
 					await(t, ch)
 					continue
 				}
@@ -68,11 +73,10 @@ func dropFleet(c *embedtest.Cluster, n int) func(*testing.T, maker) bill {
 }
 
 func TestADroppedFleetComesBackWithFewLogins(t *testing.T) {
-	long(t)
 	t.Parallel()
-	const n = 10
-	besideStock(t, dropFleet(embedtest.Start(t, embedtest.WithAuth()), n), func(t *testing.T, ours, _ bill) {
-		require.LessOrEqual(t, ours.logins, 2*n)
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+		job := dropFleet(embedtest.Start(t, embedtest.WithAuth()), smallFleetSize)
+		require.LessOrEqual(t, job(t, m).logins, 2*smallFleetSize)
 	})
 }
 
@@ -90,7 +94,7 @@ func startInformers(c *embedtest.Cluster, n int) func(*testing.T, maker) bill {
 	return func(t *testing.T, m maker) bill {
 		var sent meter
 		began := time.Now()
-		cli := m.client(t, configOf(t, c, sent.option))
+		cli := m.client(t, configOf(c, sent.option))
 		prefix := fmt.Sprint("/", m, "/")
 		informers := make([]*informer.Informer, n)
 		for i := range informers {
@@ -116,8 +120,9 @@ func startInformers(c *embedtest.Cluster, n int) func(*testing.T, maker) bill {
 func TestInformersCostNoMoreLoginsThanOnStock(t *testing.T) {
 	t.Parallel()
 	const n = 20
-	besideStock(t, startInformers(embedtest.Start(t, embedtest.WithAuth()), n), func(t *testing.T, ours, _ bill) {
-		require.LessOrEqual(t, ours.logins, n+1)
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+		job := startInformers(embedtest.Start(t, embedtest.WithAuth()), n)
+		require.LessOrEqual(t, job(t, m).logins, n+1)
 	})
 }
 
@@ -133,7 +138,7 @@ func TestSoak200Informers(t *testing.T) {
 func smallFleet(t *testing.T, cfg clientv3.Config) map[*clientv3.Client]clientv3.WatchChan {
 	fleet := make(map[*clientv3.Client]clientv3.WatchChan)
 	for _, m := range []maker{byNew, byNew, byNew, byNewClient, byNewClient, byNewClient} {
-		cli := m.client(t, cfg, briskly)
+		cli := m.client(t, cfg)
 		fleet[cli] = cli.Watch(t.Context(), "/k")
 	}
 	return fleet
@@ -141,52 +146,56 @@ func smallFleet(t *testing.T, cfg clientv3.Config) map[*clientv3.Client]clientv3
 
 func TestAClusterWithNoQuorumCausesNoMoves(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	var sent meter
-	fleet := smallFleet(t, configOf(t, c, sent.option))
-	sent.awaitChecks(t, 2*len(fleet), c.Endpoints()...)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		var sent meter
+		fleet := smallFleet(t, configOf(c, sent.option))
+		sent.awaitChecks(t, 2*len(fleet), c.Endpoints()...)
 
-	for _, m := range c.Members() {
-		m.Partition()
-	}
-	for cli := range fleet {
-		eventually(t, "the stall", func() bool { return watcherOf(cli).Stats().StalledStreams == 1 })
-	}
-	sent.awaitChecks(t, 3*len(fleet), c.Endpoints()...)
-	for cli := range fleet {
-		require.Zero(t, watcherOf(cli).Stats().Reconnects)
-	}
-	require.Equal(t, int64(3*len(fleet)), sent.connections.Load())
+		for _, m := range c.Members() {
+			m.Partition()
+		}
+		for cli := range fleet {
+			eventually(t, "the stall", func() bool { return watcherOf(cli).Stats().StalledStreams == 1 })
+		}
+		sent.awaitChecks(t, 3*len(fleet), c.Endpoints()...)
+		for cli := range fleet {
+			require.Zero(t, watcherOf(cli).Stats().Reconnects)
+		}
+		require.Equal(t, int64(3*len(fleet)), sent.connections.Load())
+	})
 }
 
 func TestAClusterThatIsSlowAllOverCausesNoMoves(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	var sent meter
-	ls := linksTo(t, c, 3)
-	cfg := configOf(t, c, ls.option, sent.option)
-	fleet := smallFleet(t, cfg)
-	sent.awaitChecks(t, 2*len(fleet), cfg.Endpoints...)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		var sent meter
+		ls := linksTo(t, c, 3)
+		cfg := configOf(c, ls.option, sent.option)
+		fleet := smallFleet(t, cfg)
+		sent.awaitChecks(t, 2*len(fleet), cfg.Endpoints...)
 
-	for i, l := range ls {
-		l.SetDelay(brisk + time.Duration(i)*brisk/4) // every answer takes two or three timeouts
-	}
-	sent.awaitChecks(t, 3*len(fleet), cfg.Endpoints...)
-	rev := put(t, c.Client(), "/k", "")
-	for cli, ch := range fleet {
-		expect(t, ch, rev)
-		require.Zero(t, watcherOf(cli).Stats().Reconnects)
-	}
+		for i, l := range ls {
+			l.SetDelay(stallTimeout + time.Duration(i)*stallTimeout/4) // every answer takes two or three timeouts
+		}
+		sent.awaitChecks(t, 3*len(fleet), cfg.Endpoints...)
+		rev := put(t, c.Client(), "/k", "")
+		for cli, ch := range fleet {
+			expect(t, ch, rev)
+			require.Zero(t, watcherOf(cli).Stats().Reconnects)
+		}
+	})
 }
 
 func TestAMoveCostsNoLogin(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithAuth())
 	eachMaker(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithAuth())
 		var sent meter
 		ls, key := linksTo(t, c, 2), "/"+string(m)
-		cfg := configOf(t, c, ls.option, sent.option)
-		cli := m.client(t, cfg, briskly)
+		cfg := configOf(c, ls.option, sent.option)
+		cli := m.client(t, cfg)
 		var watches []clientv3.WatchChan
 		for i := range 4 { // so that New has some on each link
 			watches = append(watches, cli.Watch(withTenant(t.Context(), i), key))

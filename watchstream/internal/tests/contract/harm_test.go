@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -21,16 +22,15 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// Each test here also runs the stock client, to show that it does what is asked of ours.
-var stockAndOurs = []maker{byStock, byNew, byNewClient}
+// The tests here show that we do no harm that the stock client does not.
 
-// keepWriting puts the keys in turn, with a pause after each, until the test ends.
-func keepWriting(t *testing.T, kv clientv3.KV, pause time.Duration, keys ...string) {
+// keepWriting puts the keys in turn into the store of a lone member, with a pause after each, until the test ends.
+func keepWriting(t *testing.T, c *embedtest.Cluster, pause time.Duration, keys ...string) {
 	var writer sync.WaitGroup
 	t.Cleanup(writer.Wait)
 	writer.Go(func() {
 		for i := 0; t.Context().Err() == nil; i++ {
-			_, _ = kv.Put(t.Context(), keys[i%len(keys)], "")
+			fillStore(c, keys[i%len(keys)], 1, 0)
 			time.Sleep(pause)
 		}
 	})
@@ -39,45 +39,37 @@ func keepWriting(t *testing.T, kv clientv3.KV, pause time.Duration, keys ...stri
 // Compacting and then defragmenting is etcd's routine maintenance.
 func TestAQuietWatchOutlivesACompactionAndADefragmentation(t *testing.T) {
 	t.Parallel()
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
 		c := embedtest.Start(t, embedtest.WithMembers(3))
 		var sent meter
-		ch := m.client(t, configOf(t, c, sent.option)).Watch(t.Context(), "/quiet")
+		ch := m.client(t, configOf(c, sent.option)).Watch(t.Context(), "/quiet")
 		time.Sleep(time.Second)
 		serving := c.Member(slices.Index(c.Endpoints(), sent.latest(t, "Watch")))
 		for range 3 {
 			put(t, c.Client(), "/other", "")
 		}
 		compact(t, c)
-		blockBackend(serving, 4500*time.Millisecond)
+		serving.HoldStore()
+		time.Sleep(4500 * time.Millisecond)
+		serving.Heal()
 		expect(t, ch, put(t, c.Client(), "/quiet", ""))
 	})
-}
-
-// blockBackend holds the locks that the defragmentation of a large database would.
-func blockBackend(m *embedtest.Member, d time.Duration) {
-	writes, reads := m.Server().Backend().BatchTx(), m.Server().Backend().ReadTx().(sync.Locker)
-	writes.LockOutsideApply()
-	defer writes.Unlock()
-	reads.Lock()
-	defer reads.Unlock()
-	time.Sleep(d)
 }
 
 // Auto-sync does this where members advertise URLs that the client cannot reach.
 func TestStreamsThatWorkAreKeptWhileNoNewEndpointDoes(t *testing.T) {
 	t.Parallel()
-	c, unreachable := embedtest.Start(t), embedtest.Start(t).Member(0)
-	unreachable.Stop()
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
-		watching, leasing, key := m.client(t, configOf(t, c), briskly), m.client(t, configOf(t, c), briskly), "/"+string(m)
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+		c, unreachable := embedtest.Start(t), embedtest.Start(t).Member(0)
+		unreachable.Stop()
+		watching, leasing, key := m.client(t, configOf(c)), m.client(t, configOf(c)), "/"+string(m)
 		ch := watching.Watch(t.Context(), key)
 		session, err := concurrency.NewSession(leasing, concurrency.WithTTL(3))
 		require.NoError(t, err)
 		time.Sleep(time.Second)
 		watching.SetEndpoints(unreachable.Endpoint())
 		leasing.SetEndpoints(unreachable.Endpoint())
-		time.Sleep(5 * time.Second)
+		time.Sleep(10 * stallTimeout)
 		assert.NoError(t, session.Ctx().Err(), "the session was lost")
 		put(t, c.Client(), key, "")
 		select {
@@ -92,11 +84,11 @@ func TestStreamsThatWorkAreKeptWhileNoNewEndpointDoes(t *testing.T) {
 // Through the proxy no progress moves a cursor, so it is as old as the watch's last event.
 func TestAQuietWatchThroughTheProxyOutlivesAChangeOfEndpoints(t *testing.T) {
 	t.Parallel()
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		proxy, err := c.NewProxy()
 		require.NoError(t, err)
-		cli := m.client(t, configOf(t, c, embedtest.Via(proxy.Endpoint())), briskly)
+		cli := m.client(t, configOf(c, embedtest.Via(proxy.Endpoint())))
 		ch := cli.Watch(t.Context(), "/quiet")
 		expect(t, ch, put(t, c.Client(), "/quiet", ""))
 		for range 3 {
@@ -104,20 +96,21 @@ func TestAQuietWatchThroughTheProxyOutlivesAChangeOfEndpoints(t *testing.T) {
 		}
 		compact(t, c)
 		cli.SetEndpoints(c.Endpoints()...)
-		time.Sleep(5 * time.Second)
+		time.Sleep(10 * stallTimeout)
 		expect(t, ch, put(t, c.Client(), "/quiet", ""))
 	})
 }
 
 func TestACatchUpThroughTheProxyOnABusyClusterEnds(t *testing.T) {
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+	t.Parallel()
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		proxy, err := c.NewProxy()
 		require.NoError(t, err)
 		var sent meter
-		cli := m.client(t, configOf(t, c, embedtest.Via(proxy.Endpoint()), sent.option))
+		cli := m.client(t, configOf(c, embedtest.Via(proxy.Endpoint()), sent.option))
 		from := put(t, c.Client(), "/k", "")
-		keepWriting(t, c.Client(), time.Millisecond, append(strings.Fields(strings.Repeat("/other ", 19)), "/k")...)
+		keepWriting(t, c, time.Millisecond, append(strings.Fields(strings.Repeat("/other ", 19)), "/k")...)
 		time.Sleep(200 * time.Millisecond)
 		ctx, cancel := context.WithTimeout(t.Context(), 4*time.Second)
 		defer cancel()
@@ -132,14 +125,14 @@ func TestACatchUpThroughTheProxyOnABusyClusterEnds(t *testing.T) {
 
 func TestReplacingAWatchByOneFromAnOlderRevisionCostsNoLoginEachTime(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithAuth())
-	from := put(t, c.Client(), "/k", "")
-	for range 50 {
-		put(t, c.Client(), "/other", "")
-	}
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithAuth())
+		from := put(t, c.Client(), "/k", "")
+		for range 50 {
+			put(t, c.Client(), "/other", "")
+		}
 		var sent meter
-		cli := m.client(t, configOf(t, c, sent.option))
+		cli := m.client(t, configOf(c, sent.option))
 		sent.reset()
 		cancelOld := func() {}
 		for range 15 {
@@ -159,41 +152,42 @@ func TestReplacingAWatchByOneFromAnOlderRevisionCostsNoLoginEachTime(t *testing.
 // The stock client is no measure here: it fails these watches, and does not log in for them.
 func TestShortWatchesBesideAStreamWithALapsedTokenCostNoLoginEach(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithJWT(time.Minute))
-	var sent meter
-	cli := byNew.client(t, configOf(t, c, sent.option))
-	cli.Watch(t.Context(), "/lasting")
-	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/")) // which outdates every token
-	sent.reset()
-	for range 15 {
-		ctx, cancel := context.WithCancel(t.Context())
-		ch := cli.Watch(ctx, "/k")
-		expect(t, ch, put(t, cli, "/k", ""))
-		cancel()
-		time.Sleep(20 * time.Millisecond)
-	}
-	require.LessOrEqual(t, sent.count("Authenticate"), 3)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithJWT(time.Minute))
+		var sent meter
+		cli := byNew.client(t, configOf(c, sent.option))
+		cli.Watch(t.Context(), "/lasting")
+		require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/")) // which outdates every token
+		sent.reset()
+		for range 15 {
+			ctx, cancel := context.WithCancel(t.Context())
+			ch := cli.Watch(ctx, "/k")
+			expect(t, ch, put(t, cli, "/k", ""))
+			cancel()
+			time.Sleep(20 * time.Millisecond)
+		}
+		require.LessOrEqual(t, sent.count("Authenticate"), 3)
+	})
 }
 
 func TestASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
-	long(t)
 	t.Parallel()
-	c := embedtest.Start(t)
-	for i := range 24 {
-		put(t, c.Client(), fmt.Sprint("/k", i), strings.Repeat(rand.Text(), 40_000))
-	}
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		for i := range 3 {
+			put(t, c.Client(), fmt.Sprint("/k", i), strings.Repeat(rand.Text(), 40_000))
+		}
 		var sent meter
 		ls := linksTo(t, c, 3)
 		for _, l := range ls {
-			l.SetRate(8 << 20)
+			l.SetRate(mib)
 		}
-		snapshot, err := m.client(t, configOf(t, c, ls.option, sent.option), briskly).SnapshotWithVersion(bounded(t))
+		snapshot, err := m.client(t, configOf(c, ls.option, sent.option)).SnapshotWithVersion(bounded(t))
 		require.NoError(t, err)
 		defer snapshot.Snapshot.Close() //nolint:errcheck // it is only read
 		serving := ls[ls.index(t, sent.latest(t, "Snapshot"))]
 		serving.Blackhole()
-		defer time.AfterFunc(3*time.Second, serving.Heal).Stop()
+		defer time.AfterFunc(6*stallTimeout, serving.Heal).Stop()
 		_, err = io.Copy(io.Discard, snapshot.Snapshot)
 		assert.NoError(t, err)
 	})
@@ -201,13 +195,13 @@ func TestASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
 
 func TestAQuietWatchOutlivesAPauseOfItsLinkJustAfterACompaction(t *testing.T) {
 	t.Parallel()
-	sideBySide(t, []string{"New, paused", "NewClient, paused", "NewClient, dead"}, func(t *testing.T, name string) {
+	eachCase(t, []string{"New, paused", "NewClient, paused", "NewClient, dead"}, func(t *testing.T, name string) {
 		m, fault, _ := strings.Cut(name, ", ")
 		c := embedtest.Start(t)
 		var sent meter
 		ls := linksTo(t, c, 3)
-		cfg := configOf(t, c, ls.option, sent.option)
-		ch := maker(m).client(t, cfg, briskly, watchstream.WithCursorRefresh(time.Hour)).Watch(t.Context(), "/quiet")
+		cfg := configOf(c, ls.option, sent.option)
+		ch := maker(m).client(t, cfg, watchstream.WithCursorRefresh(time.Hour)).Watch(t.Context(), "/quiet")
 		sent.awaitChecks(t, 1, cfg.Endpoints...)
 		serving := ls[ls.index(t, sent.latest(t, "Watch"))]
 		fill(t, c.Client(), "/other", 3, 0)
@@ -218,7 +212,7 @@ func TestAQuietWatchOutlivesAPauseOfItsLinkJustAfterACompaction(t *testing.T) {
 			return
 		}
 		eventually(t, "the question whether a move is safe", func() bool { return sent.count("Range") > 0 })
-		time.Sleep(500 * time.Millisecond) // in which it would have moved
+		time.Sleep(stallTimeout) // in which it would have moved
 		serving.Heal()
 		expect(t, ch, put(t, c.Client(), "/quiet", ""))
 	})

@@ -1,16 +1,19 @@
 package contract
 
 import (
+	"fmt"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream/informer"
 )
 
 // The informer has its own tests. This one is here to meet every kind of server.
-func TestAnInformersReadsAreConsistent(t *testing.T) {
+func TestOnAnyServerAnInformersReadsAreConsistent(t *testing.T) {
 	eachTarget(t, []string{"ours"}, nil, func(x *target) {
 		x.put("/in/listed", "")
 		inf, err := informer.New(x.Context(), x.cli, "/in/")
@@ -30,5 +33,37 @@ func TestAnInformersReadsAreConsistent(t *testing.T) {
 		}
 		x.delete("/in/listed")
 		requireKeys(5)
+	})
+}
+
+// Allocations stand for work here. They are the whole process's, so the test is not parallel.
+func TestAConsistentReadCostsNoMoreBesideIdleInformers(t *testing.T) {
+	eachCase(t, stockAndNew, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		cli := m.client(t, configOf(c))
+		start := func(prefix string) *informer.Informer {
+			inf, err := informer.New(t.Context(), cli, prefix)
+			require.NoError(t, err)
+			t.Cleanup(inf.Stop)
+			require.NoError(t, inf.WaitSynced(bounded(t)))
+			return inf
+		}
+		read := start("/read/")
+		cost := func() float64 {
+			const reads = 20
+			time.Sleep(500 * time.Millisecond) // for the watches to open
+			allocations := testing.AllocsPerRun(reads, func() {
+				put(t, c.Client(), "/other", "") // which takes progress to get past
+				_, err := read.Snapshot(bounded(t))
+				require.NoError(t, err)
+			})
+			t.Logf("%v allocations for a write and a read", allocations)
+			return allocations
+		}
+		alone := cost()
+		for i := range 300 {
+			start(fmt.Sprint("/idle/", i, "/"))
+		}
+		require.Less(t, cost(), 1.5*alone)
 	})
 }

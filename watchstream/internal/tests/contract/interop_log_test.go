@@ -79,8 +79,10 @@ func enableAuth(t *testing.T, addr string) {
 
 func TestInteropNoServerLogsEveryCheck(t *testing.T) {
 	const timeout, checks = 200 * time.Millisecond, 60
-	sideBySide(t, []string{"etcd-3.4", "etcd-3.4 auth", "etcd-3.5", "etcd-3.5 auth", "kine"}, func(t *testing.T, server string) {
-		eachMaker(t, func(t *testing.T, m maker) {
+	each(t, []string{"etcd-3.4", "etcd-3.4 auth", "etcd-3.5", "etcd-3.5 auth", "kine"}, func(t *testing.T, server string) {
+		t.Parallel()
+		each(t, ourMakers, func(t *testing.T, m maker) {
+			t.Parallel()
 			name, auth := strings.CutSuffix(server, " auth")
 			addr, lines := loggingServer(t, name)
 			var sent meter

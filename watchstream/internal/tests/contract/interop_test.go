@@ -30,9 +30,9 @@ import (
 // With this tag, eachTarget uses the servers in $INTEROP_BIN in place of embedded ones.
 func init() {
 	servers = []server{
-		{name: "etcd-3.4", start: func(t *testing.T) backend { return startEtcd(t, "etcd-3.4") }},
-		{name: "etcd-3.5", start: func(t *testing.T) backend { return startEtcd(t, "etcd-3.5") }},
-		{name: "kine", start: startKine},
+		{name: "etcd-3.4", external: true, start: func(t *testing.T) backend { return startEtcd(t, "etcd-3.4") }},
+		{name: "etcd-3.5", external: true, start: func(t *testing.T) backend { return startEtcd(t, "etcd-3.5") }},
+		{name: "kine", external: true, start: startKine},
 	}
 }
 

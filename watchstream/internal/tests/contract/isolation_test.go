@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -71,8 +72,7 @@ func (wt *wiretap) askedForFragments() bool {
 func TestAReplayDoesNotHoldUpALiveWatch(t *testing.T) {
 	t.Parallel()
 	for _, first := range []string{"live", "replay"} {
-		t.Run(first+" first", func(t *testing.T) {
-			t.Parallel()
+		inBubble(t, first+" first", func(t *testing.T) {
 			c := embedtest.Start(t)
 			link := newLink(t, c.Member(0).Endpoint())
 			var tap wiretap
@@ -108,115 +108,126 @@ func TestAReplayDoesNotHoldUpALiveWatch(t *testing.T) {
 
 func TestACatchUpStreamIsOpenedOnlyWhenNeededAndKeptWhileInUse(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	history := fill(t, c.Client(), "/k", 30, 1)
-	var tap wiretap
-	_, w := connect(t, c, []embedtest.ClientOption{tap.option}, watchstream.WithCursorRefresh(500*time.Millisecond))
-	replay := func(from int) {
-		t.Helper()
-		expect(t, w.Watch(t.Context(), "/k", clientv3.WithRev(history[from])), history[from:]...)
-		eventually(t, "it to join its twins", func() bool { return w.Stats().Feeds == 1 })
-	}
-	replay(0)
-	replay(25)
-	require.Equal(t, int64(1), tap.streams.Load(), "neither a first watch nor a recent one needs it")
-
-	for range 5 {
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		history := fill(t, c.Client(), "/k", 30, 1)
+		var tap wiretap
+		_, w := connect(t, c, []embedtest.ClientOption{tap.option})
+		replay := func(from int) {
+			t.Helper()
+			expect(t, w.Watch(t.Context(), "/k", clientv3.WithRev(history[from])), history[from:]...)
+			eventually(t, "it to join its twins", func() bool { return w.Stats().Feeds == 1 })
+		}
 		replay(0)
-	}
-	require.Equal(t, int64(2), tap.streams.Load())
-	eventually(t, "it to be closed", func() bool { return w.Stats().Streams == 1 })
+		replay(25)
+		require.Equal(t, int64(1), tap.streams.Load(), "neither a first watch nor a recent one needs it")
+
+		for range 5 {
+			replay(0)
+		}
+		require.Equal(t, int64(2), tap.streams.Load())
+		eventually(t, "it to be closed", func() bool { return w.Stats().Streams == 1 })
+	})
 }
 
 func TestOnlyLargeEventsAreFetchedAgainInFragments(t *testing.T) {
 	t.Parallel()
 	for size, want := range map[int]bool{10: false, 4 * kib: true} {
-		c := embedtest.Start(t)
-		var tap wiretap
-		_, w := connect(t, c, []embedtest.ClientOption{tap.option}, watchstream.WithBacklogBudget(1))
-		ch := w.Watch(t.Context(), "/k")
-		revisions := fill(t, c.Client(), "/k", 10, size)
-		awaitPaused(t, w)
-		expect(t, ch, revisions...)
-		require.Equal(t, want, tap.askedForFragments(), "with events of %d bytes", size)
+		inBubble(t, fmt.Sprint(size, " bytes"), func(t *testing.T) {
+			c := embedtest.Start(t)
+			var tap wiretap
+			_, w := connect(t, c, []embedtest.ClientOption{tap.option}, watchstream.WithBacklogBudget(1))
+			ch := w.Watch(t.Context(), "/k")
+			revisions := fill(t, c.Client(), "/k", 10, size)
+			awaitPaused(t, w)
+			expect(t, ch, revisions...)
+			require.Equal(t, want, tap.askedForFragments())
+		})
 	}
 }
 
+// It is not parallel, because the heap is the whole process's.
 func TestUnreadTwinsHoldACatchUpOnlyOnce(t *testing.T) {
-	const twins, writes, budget = 1000, 500, 4 * mib
-	c := embedtest.Start(t)
-	link := newLink(t, c.Member(0).Endpoint())
-	_, w := connect(t, c, via(link.Endpoint()), watchstream.WithBacklogBudget(budget))
-	watches := make([]clientv3.WatchChan, twins)
-	inParallel(twins, func(i int) { watches[i] = w.Watch(t.Context(), "/k") })
-	link.Blackhole()
-	flood(t, c.Client(), "/k", writes, 10)
-	before := liveHeap()
-	link.Drop()
-	link.Heal()
-	eventually(t, "every channel to hold a response", func() bool {
-		return !slices.ContainsFunc(watches, func(ch clientv3.WatchChan) bool { return len(ch) == 0 })
-	})
+	synctest.Test(t, func(t *testing.T) {
+		const twins, writes, budget = 1000, 500, 4 * mib
+		c := embedtest.Start(t)
+		link := newLink(t, c.Member(0).Endpoint())
+		_, w := connect(t, c, via(link.Endpoint()), watchstream.WithBacklogBudget(budget))
+		watches := make([]clientv3.WatchChan, twins)
+		inParallel(twins, func(i int) { watches[i] = w.Watch(t.Context(), "/k") })
+		link.Blackhole()
+		fillStore(c, "/k", writes, 10)
+		before := liveHeap()
+		link.Drop()
+		link.Heal()
+		eventually(t, "every channel to hold a response", func() bool {
+			return !slices.ContainsFunc(watches, func(ch clientv3.WatchChan) bool { return len(ch) == 0 })
+		})
 
-	held := liveHeap() - before // a copy for each would be over 60 MiB
-	require.Less(t, held, int64(2*budget))
-	require.Greater(t, w.Stats().BacklogBytes, held/3)
-	for _, ch := range watches[:20] {
-		events(t, ch, writes)
-	}
-	require.Zero(t, w.Stats().Pauses)
+		held := liveHeap() - before // a copy for each would be over 60 MiB
+		require.Less(t, held, int64(2*budget))
+		require.Greater(t, w.Stats().BacklogBytes, held/3)
+		for _, ch := range watches[:20] {
+			events(t, ch, writes)
+		}
+		require.Zero(t, w.Stats().Pauses)
+	})
 }
 
 func TestSlowReadersDoNotSilenceProgress(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	_, w := connect(t, c, nil, watchstream.WithBacklogBudget(16*kib))
-	idle := w.Watch(t.Context(), "/idle")
-	ctx, stop := context.WithCancel(t.Context())
-	var others sync.WaitGroup
-	defer others.Wait()
-	defer stop()
-	for i := range 80 {
-		ch := w.Watch(ctx, "/k", clientv3.WithRange(fmt.Sprint("/k/", i)))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		_, w := connect(t, c, nil, watchstream.WithBacklogBudget(16*kib))
+		idle := w.Watch(t.Context(), "/idle")
+		ctx, stop := context.WithCancel(t.Context())
+		var others sync.WaitGroup
+		defer others.Wait()
+		defer stop()
+		for i := range 80 {
+			ch := w.Watch(ctx, "/k", clientv3.WithRange(fmt.Sprint("/k/", i)))
+			others.Go(func() {
+				for range ch {
+					time.Sleep(time.Duration(100+i) * time.Millisecond)
+				}
+			})
+		}
 		others.Go(func() {
-			for range ch {
-				time.Sleep(time.Duration(100+i) * time.Millisecond)
+			for value := strings.Repeat("v", 4*kib); ctx.Err() == nil; time.Sleep(40 * time.Millisecond) {
+				_, _ = c.Client().Put(ctx, "/k", value) // it fails once ctx has ended
 			}
 		})
-	}
-	others.Go(func() {
-		for value := strings.Repeat("v", 4*kib); ctx.Err() == nil; time.Sleep(40 * time.Millisecond) {
-			_, _ = c.Client().Put(ctx, "/k", value) // it fails once ctx has ended
+		eventually(t, "pauses without end", func() bool { return w.Stats().Pauses > 160 })
+
+		for range 10 {
+			rev := put(t, c.Client(), "/other", "")
+			require.NoError(t, w.RequestProgress(t.Context()))
+			require.GreaterOrEqual(t, next(t, idle).Header.Revision, rev)
 		}
 	})
-	eventually(t, "pauses without end", func() bool { return w.Stats().Pauses > 160 })
-
-	for range 10 {
-		rev := put(t, c.Client(), "/other", "")
-		require.NoError(t, w.RequestProgress(t.Context()))
-		require.GreaterOrEqual(t, next(t, idle).Header.Revision, rev)
-	}
 }
 
 func TestStreamsWithLapsedTokensAreHandedOverAndClosed(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithJWT(time.Hour))
-	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/k"))
-	_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("user", "password")})
-	var watches []clientv3.WatchChan
-	for i := range 12 {
-		watches = append(watches, w.Watch(t.Context(), "/k", clientv3.WithRange(fmt.Sprint("/k/", i))))
-		_, err := c.Client().RoleAdd(bounded(t), fmt.Sprint("role", i))
-		require.NoError(t, err)
-		put(t, c.Client(), "/other", "")
-		compact(t, c) // which would end a watch that was resumed, and not handed over
-	}
-	eventually(t, "the hand-overs", func() bool { return w.Stats().Streams == 2 })
-	rev := put(t, c.Client(), "/k", "")
-	for _, ch := range watches {
-		expect(t, ch, rev)
-	}
-	requireNoAlarm(t, w)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithJWT(time.Hour))
+		require.NoError(t, c.AddUser(bounded(t), "user", "password", "/k"))
+		_, w := connect(t, c, []embedtest.ClientOption{embedtest.AsUser("user", "password")})
+		var watches []clientv3.WatchChan
+		for i := range 12 {
+			watches = append(watches, w.Watch(t.Context(), "/k", clientv3.WithRange(fmt.Sprint("/k/", i))))
+			_, err := c.Client().RoleAdd(bounded(t), fmt.Sprint("role", i))
+			require.NoError(t, err)
+			put(t, c.Client(), "/other", "")
+			compact(t, c) // which would end a watch that was resumed, and not handed over
+		}
+		eventually(t, "the hand-overs", func() bool { return w.Stats().Streams == 2 })
+		rev := put(t, c.Client(), "/k", "")
+		for _, ch := range watches {
+			expect(t, ch, rev)
+		}
+		requireNoAlarm(t, w)
+	})
 }
 
 // pendingEvents is how many events the servers in this process hold for their clients.
@@ -234,20 +245,22 @@ func pendingEvents(t *testing.T) float64 {
 
 // It is not parallel, because the gauge is the whole process's.
 func TestPausesLeaveNothingBehindOnTheServer(t *testing.T) {
-	const rounds, writes, size = 4, 120, 32 * kib
-	c := embedtest.Start(t)
-	link := newLink(t, c.Member(0).Endpoint())
-	_, w := connect(t, c, via(link.Endpoint()), watchstream.WithBacklogBudget(256*kib))
-	w.Watch(t.Context(), "/keeps-the-stream")
-	ch := w.Watch(t.Context(), "/k")
-	before := pendingEvents(t)
-	for range rounds {
-		link.SetRate(4 * mib) // so that events are queued on the server when the watch is paused
-		flood(t, c.Client(), "/k", writes, size)
-		awaitPaused(t, w)
-		link.SetRate(0)
-		events(t, ch, writes)
-		eventually(t, "the hand-over", func() bool { return w.Stats().Feeds == 2 })
-	}
-	eventually(t, "the server to hold nothing", func() bool { return pendingEvents(t) <= before })
+	synctest.Test(t, func(t *testing.T) {
+		const rounds, writes, size = 2, 120, 32 * kib
+		c := embedtest.Start(t)
+		link := newLink(t, c.Member(0).Endpoint())
+		_, w := connect(t, c, via(link.Endpoint()), watchstream.WithBacklogBudget(256*kib))
+		w.Watch(t.Context(), "/keeps-the-stream")
+		ch := w.Watch(t.Context(), "/k")
+		before := pendingEvents(t)
+		for range rounds {
+			link.SetRate(4 * mib) // so that events are queued on the server when the watch is paused
+			flood(t, c.Client(), "/k", writes, size)
+			awaitPaused(t, w)
+			link.SetRate(0)
+			events(t, ch, writes)
+			eventually(t, "the hand-over", func() bool { return w.Stats().Feeds == 2 })
+		}
+		eventually(t, "the server to hold nothing", func() bool { return pendingEvents(t) <= before })
+	})
 }

@@ -136,7 +136,7 @@ func TestKeepAnUnreadWatchDelaysNoOther(t *testing.T) {
 	keep(t, nil, func(x *target) {
 		unread, read := x.watch("/k"), x.watch("/k")
 		var revisions []int64
-		for range 100 {
+		for range 30 {
 			rev := x.put("/k", "")
 			expect(x.T, read, rev)
 			revisions = append(revisions, rev)

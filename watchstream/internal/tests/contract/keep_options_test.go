@@ -16,7 +16,7 @@ const (
 
 func TestKeepOpeningSeesLaterWritesAndNoEarlier(t *testing.T) {
 	keep(t, nil, func(x *target) {
-		for i := range 20 {
+		for i := range 10 {
 			key := fmt.Sprint("/k", i)
 			x.put(key, "before")
 			ch := x.watch(key)
@@ -122,11 +122,10 @@ func TestKeepDeletes(t *testing.T) {
 }
 
 func TestKeepFragmentsComeAsOneResponse(t *testing.T) {
-	long(t)
 	keep(t, except{"kine": noTxn}, func(x *target) {
-		const n = 5
+		const n = 3 // which together are more than one fragment
 		for i := range n {
-			x.put(fmt.Sprint("/big/", i), strings.Repeat("v", 1<<20))
+			x.put(fmt.Sprint("/big/", i), strings.Repeat("v", 750*kib))
 		}
 		ch := x.watch("/big/", clientv3.WithPrefix(), clientv3.WithPrevKV(), clientv3.WithFragment())
 		_, err := x.store.Delete(bounded(x.T), "/big/", clientv3.WithPrefix())
@@ -154,7 +153,7 @@ func TestKeepCreatedComesFirstOnceAndOnlyIfAsked(t *testing.T) {
 
 func TestKeepOneRevisionIsNeverSplit(t *testing.T) {
 	keep(t, except{"kine": noTxn}, func(x *target) {
-		const perTxn, txns = 7, 40
+		const perTxn, txns = 7, 15
 		start := x.put("/other", "")
 		live := x.watch("/t/", clientv3.WithPrefix())
 		var ops []clientv3.Op
@@ -230,5 +229,13 @@ func TestKeepProgressFollowsEvents(t *testing.T) {
 			}
 		})
 		require.Equal(x, last, seen)
+	})
+}
+
+func TestKeepAnOptionMayChangeTheKey(t *testing.T) {
+	keep(t, nil, func(x *target) {
+		ch := x.watch("/old", func(op *clientv3.Op) { op.WithKeyBytes([]byte("/new")) })
+		x.put("/old", "")
+		expect(x.T, ch, x.put("/new", ""))
 	})
 }

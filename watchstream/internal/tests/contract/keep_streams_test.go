@@ -18,12 +18,10 @@ import (
 // eachClient runs test on a client of its own making, with either Watcher.
 func eachClient(t *testing.T, test func(t *testing.T, prepare func(*clientv3.Client))) {
 	t.Parallel()
-	t.Run("stock", func(t *testing.T) {
-		t.Parallel()
+	inBubble(t, "stock", func(t *testing.T) {
 		test(t, func(*clientv3.Client) {})
 	})
-	t.Run("ours", func(t *testing.T) {
-		t.Parallel()
+	inBubble(t, "ours", func(t *testing.T) {
 		test(t, func(cli *clientv3.Client) { install(t, cli) })
 	})
 }
@@ -88,21 +86,4 @@ func TestKeepOnlyRequireLeaderEndsWithoutALeader(t *testing.T) {
 		c.Member(0).Heal()
 		expect(t, plain, putSomehow(t, c.Client()))
 	})
-}
-
-// putSomehow writes /k once, on a cluster that may be electing a leader.
-func putSomehow(t *testing.T, kv clientv3.KV) (rev int64) {
-	t.Helper()
-	key, value := "/k", time.Now().String()
-	eventually(t, "a write", func() bool {
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
-		resp, err := kv.Txn(ctx).If(clientv3.Compare(clientv3.Value(key), "=", value)).
-			Then(clientv3.OpGet(key)).Else(clientv3.OpPut(key, value), clientv3.OpGet(key)).Commit()
-		if err == nil {
-			rev = resp.Responses[len(resp.Responses)-1].GetResponseRange().Kvs[0].ModRevision
-		}
-		return err == nil
-	})
-	return rev
 }

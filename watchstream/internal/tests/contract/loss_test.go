@@ -56,7 +56,7 @@ func compactedAtItsNextEvent(t *testing.T, opts []clientv3.OpOption, last func(*
 }
 
 // The stock client would have had the previous value of an event that is late only because of a pause.
-func TestAPreviousValueThatWasCompactedIsAnErrorOnlyAfterAPause(t *testing.T) {
+func TestOnAnyServerAPreviousValueThatWasCompactedIsAnErrorOnlyAfterAPause(t *testing.T) {
 	overwrite := func(x *target) int64 { return x.put("/k", "third") }
 	remove := func(x *target) int64 { return x.delete("/k") }
 	for name, last := range map[string]func(*target) int64{"put": overwrite, "delete": remove} {
@@ -98,10 +98,10 @@ func createAndDelete(t *testing.T, kv clientv3.KV, key string) int64 {
 
 func TestAKeyThatLivesForOneRevisionOfAnOutageEndsNoWatch(t *testing.T) {
 	t.Parallel()
-	sideBySide(t, stockAndOurs, func(t *testing.T, m maker) {
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		link := newLink(t, c.Member(0).Endpoint())
-		cli := m.client(t, configOf(t, c, embedtest.Via(link.Endpoint())))
+		cli := m.client(t, configOf(c, embedtest.Via(link.Endpoint())))
 		all := cli.Watch(t.Context(), "/k", clientv3.WithPrevKV())
 		deletes := cli.Watch(t.Context(), "/k", clientv3.WithPrevKV(), clientv3.WithFilterPut())
 		link.Blackhole()
@@ -115,36 +115,40 @@ func TestAKeyThatLivesForOneRevisionOfAnOutageEndsNoWatch(t *testing.T) {
 
 func TestAKeyThatLivesForOneRevisionOfAPauseEndsNoWatch(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	w, all, held := aboutToPause(t, c)
-	rev := createAndDelete(t, c.Client(), "/k")
-	awaitPaused(t, w)
-	expect(t, all, held[0], held[0], held[1], held[1], rev, rev)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		w, all, held := aboutToPause(t, c)
+		rev := createAndDelete(t, c.Client(), "/k")
+		awaitPaused(t, w)
+		expect(t, all, held[0], held[0], held[1], held[1], rev, rev)
 
-	w, deletes, held := aboutToPause(t, c, clientv3.WithFilterPut())
-	rev = createAndDelete(t, c.Client(), "/k")
-	awaitPaused(t, w)
-	expect(t, deletes, held[0], held[1], rev)
+		w, deletes, held := aboutToPause(t, c, clientv3.WithFilterPut())
+		rev = createAndDelete(t, c.Client(), "/k")
+		awaitPaused(t, w)
+		expect(t, deletes, held[0], held[1], rev)
+	})
 }
 
 func TestAPausedWatchOfDeletesEndsIfAPreviousValueWasCompacted(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	w, ch, held := aboutToPause(t, c, clientv3.WithFilterPut())
-	put(t, c.Client(), "/k", "")
-	require.NoError(t, w.RequestProgress(t.Context())) // which takes its cursor past the put
-	eventually(t, "the cursor to move", func() bool {
-		return slices.Collect(w.Watches())[0].Revision > held[1]
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		w, ch, held := aboutToPause(t, c, clientv3.WithFilterPut())
+		put(t, c.Client(), "/k", "")
+		require.NoError(t, w.RequestProgress(t.Context())) // which takes its cursor past the put
+		eventually(t, "the cursor to move", func() bool {
+			return slices.Collect(w.Watches())[0].Revision > held[1]
+		})
+		_, err := c.Client().Delete(bounded(t), "/k")
+		require.NoError(t, err)
+		awaitPaused(t, w)
+		compact(t, c)
+		expect(t, ch, held...)
+		requireSame(t, rpctypes.ErrCompacted, ending(t, ch))
 	})
-	_, err := c.Client().Delete(bounded(t), "/k")
-	require.NoError(t, err)
-	awaitPaused(t, w)
-	compact(t, c)
-	expect(t, ch, held...)
-	requireSame(t, rpctypes.ErrCompacted, ending(t, ch))
 }
 
-func TestADeleteAtTheCompactedRevisionIsNotSkipped(t *testing.T) {
+func TestOnAnyServerADeleteAtTheCompactedRevisionIsNotSkipped(t *testing.T) {
 	remove := func(x *target) int64 { return x.delete("/k") }
 	compactedAtItsNextEvent(t, nil, remove, func(x *target, ch clientv3.WatchChan, rev int64) {
 		if x.server == "etcd-3.4" { // which no longer has it
@@ -157,24 +161,28 @@ func TestADeleteAtTheCompactedRevisionIsNotSkipped(t *testing.T) {
 
 func TestOnlyASingleEventOverTheLimitEndsAWatch(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	link := newLink(t, c.Member(0).Endpoint())
-	_, w := connect(t, c, append(via(link.Endpoint()), limited(256*kib)...))
-	many, huge := w.Watch(t.Context(), "/many"), w.Watch(t.Context(), "/huge")
-	link.Blackhole()
-	missed, before := fill(t, c.Client(), "/many", 60, 32*kib), put(t, c.Client(), "/huge", "")
-	put(t, c.Client(), "/huge", strings.Repeat("v", 257*kib))
-	link.Drop()
-	link.Heal()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		link := newLink(t, c.Member(0).Endpoint())
+		_, w := connect(t, c, append(via(link.Endpoint()), limited(256*kib)...))
+		many, huge := w.Watch(t.Context(), "/many"), w.Watch(t.Context(), "/huge")
+		link.Blackhole()
+		missed, before := fill(t, c.Client(), "/many", 60, 32*kib), put(t, c.Client(), "/huge", "")
+		put(t, c.Client(), "/huge", strings.Repeat("v", 257*kib))
+		link.Drop()
+		link.Heal()
 
-	expect(t, many, missed...)
-	expect(t, huge, before)
-	require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, huge)))
-	expect(t, many, put(t, c.Client(), "/many", ""))
-	require.Equal(t, uint64(1), w.Stats().Reconnects)
+		expect(t, many, missed...)
+		expect(t, huge, before)
+		require.Equal(t, codes.ResourceExhausted, status.Code(ending(t, huge)))
+		expect(t, many, put(t, c.Client(), "/many", ""))
+		require.Equal(t, uint64(1), w.Stats().Reconnects)
+	})
 }
 
-func TestAStreamThatTheProxyCancelsIsResumed(t *testing.T) {
+// It needs real time: the proxy holds a mutex while it waits to give up, which stops a bubble's clock.
+func TestLoadAStreamThatTheProxyCancelsIsResumed(t *testing.T) {
+	underLoad(t)
 	core, logs := observer.New(zap.ErrorLevel)
 	c := embedtest.Start(t, embedtest.WithLogger(zap.New(core)))
 	proxy, err := c.NewProxy()
@@ -196,14 +204,6 @@ func TestAStreamThatTheProxyCancelsIsResumed(t *testing.T) {
 	events(t, ch, writes)
 	states.await(t, "connected reconnecting connected")
 	require.Equal(t, codes.Canceled, status.Code(states.all()[1].Err))
-}
-
-func TestKeepAnOptionMayChangeTheKey(t *testing.T) {
-	keep(t, nil, func(x *target) {
-		ch := x.watch("/old", func(op *clientv3.Op) { op.WithKeyBytes([]byte("/new")) })
-		x.put("/old", "")
-		expect(x.T, ch, x.put("/new", ""))
-	})
 }
 
 // answerEach answers every create with what answer makes of it, until the stream ends.

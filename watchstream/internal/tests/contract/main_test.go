@@ -2,10 +2,10 @@ package contract
 
 import (
 	"context"
-	"flag"
 	"os"
 	"strconv"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -21,15 +21,38 @@ import (
 const patience = 30 * time.Second
 
 func TestMain(m *testing.M) {
-	// The parallel tests mostly wait for timeouts, so cores are no measure for them. But checks are
-	// rarer while answers are slow. So a test that keeps a core busy is not among them, nor one with little time to spare.
-	if err := flag.Set("test.parallel", "6"); err != nil {
-		panic(err)
-	}
 	if os.Getenv("WATCHPROXY") != "" {
 		throughWatchproxy()
 	}
 	goleak.VerifyTestMain(m)
+}
+
+// underLoad marks a test that -short leaves out. Its name lets -run select just those.
+func underLoad(t *testing.T) {
+	t.Helper()
+	require.Regexp(t, "^TestLoad", t.Name())
+	if testing.Short() {
+		t.Skip("-short leaves out the tests of load")
+	}
+}
+
+// inBubble runs a subtest in virtual time.
+func inBubble(t *testing.T, name string, test func(*testing.T)) {
+	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
+}
+
+// eachCase runs a subtest in virtual time for each case. Each starts a cluster of its own.
+func eachCase[Case ~string](t *testing.T, cases []Case, test func(*testing.T, Case)) {
+	each(t, cases, func(t *testing.T, c Case) {
+		synctest.Test(t, func(t *testing.T) { test(t, c) })
+	})
+}
+
+// each runs a subtest for each case. It is for real time, and to go around eachCase, as bubbles do not nest.
+func each[Case ~string](t *testing.T, cases []Case, test func(*testing.T, Case)) {
+	for _, c := range cases {
+		t.Run(string(c), func(t *testing.T) { test(t, c) })
+	}
 }
 
 // long leaves a test out of `make test`, to `make test-all`.
@@ -89,6 +112,23 @@ func put(t *testing.T, kv clientv3.KV, key, value string) int64 {
 	return resp.Header.Revision
 }
 
+// putSomehow writes /k once, on a cluster that may be electing a leader.
+func putSomehow(t *testing.T, kv clientv3.KV) (rev int64) {
+	t.Helper()
+	key, value := "/k", time.Now().String()
+	eventually(t, "a write", func() bool {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		resp, err := kv.Txn(ctx).If(clientv3.Compare(clientv3.Value(key), "=", value)).
+			Then(clientv3.OpGet(key)).Else(clientv3.OpPut(key, value), clientv3.OpGet(key)).Commit()
+		if err == nil {
+			rev = resp.Responses[len(resp.Responses)-1].GetResponseRange().Kvs[0].ModRevision
+		}
+		return err == nil
+	})
+	return rev
+}
+
 func compact(t *testing.T, c *embedtest.Cluster) int64 {
 	t.Helper()
 	rev, err := c.Compact(bounded(t))
@@ -96,12 +136,15 @@ func compact(t *testing.T, c *embedtest.Cluster) int64 {
 	return rev
 }
 
+// eventually polls ever more rarely, because in virtual time the polls are all that a wait costs.
 func eventually(t *testing.T, what string, cond func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !cond(); time.Sleep(2 * time.Millisecond) {
+	deadline := time.Now().Add(patience)
+	for pause := time.Millisecond; !cond(); pause = min(2*pause, 20*time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("still waiting for %s after %v", what, patience)
 		}
+		time.Sleep(pause)
 	}
 }
 

@@ -22,10 +22,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// brisk is the stall timeout of tests whose claim is not about the default.
-const brisk = 500 * time.Millisecond
-
-var briskly = watchstream.WithStallTimeout(brisk)
+// stallTimeout is the default of WithStallTimeout.
+const stallTimeout = 2 * time.Second
 
 // A maker is one way to make a client.
 type maker string
@@ -54,19 +52,16 @@ func (m maker) client(t *testing.T, cfg clientv3.Config, opts ...watchstream.Opt
 
 func watcherOf(cli *clientv3.Client) *watchstream.Watcher { return cli.Watcher.(*watchstream.Watcher) }
 
-// sideBySide runs a subtest for each case, all at once. They only wait, so together they
-// take up one of the places for parallel tests.
-func sideBySide[Case ~string](t *testing.T, cases []Case, test func(*testing.T, Case)) {
-	var subtests sync.WaitGroup
-	for _, c := range cases {
-		subtests.Go(func() { t.Run(string(c), func(t *testing.T) { test(t, c) }) })
-	}
-	subtests.Wait()
-}
+var (
+	ourMakers = []maker{byNew, byNewClient}
+	// stockAndOurs is for a test that shows that the stock client does what is asked of ours.
+	stockAndOurs = []maker{byStock, byNew, byNewClient}
+	// stockAndNew is the same for a costly test of watches alone, which NewClient makes as New does.
+	stockAndNew = []maker{byStock, byNew}
+)
 
-func eachMaker(t *testing.T, test func(*testing.T, maker)) {
-	sideBySide(t, []maker{byNew, byNewClient}, test)
-}
+// eachMaker runs test in virtual time for each of our ways to make a client.
+func eachMaker(t *testing.T, test func(*testing.T, maker)) { eachCase(t, ourMakers, test) }
 
 func onlyInSoak(t *testing.T) {
 	if os.Getenv("SOAK") == "" {
@@ -75,14 +70,8 @@ func onlyInSoak(t *testing.T) {
 }
 
 // configOf returns the configuration that c would give a client.
-func configOf(t *testing.T, c *embedtest.Cluster, opts ...embedtest.ClientOption) (config clientv3.Config) {
-	t.Helper()
-	cli, err := c.NewClient(func(cfg *clientv3.Config) {
-		config = *cfg
-		cfg.Username = "" // this client is thrown away, so it need not log in
-	})
-	require.NoError(t, err)
-	_ = cli.Close()
+func configOf(c *embedtest.Cluster, opts ...embedtest.ClientOption) clientv3.Config {
+	config := c.ClientConfig()
 	for _, opt := range opts {
 		opt(&config)
 	}
@@ -125,8 +114,8 @@ type request struct {
 // that are never sent, and logins that are answered from memory.
 type meter struct {
 	connections atomic.Int64
-	// leaderlessKeepAlive is set once etcd has ended a keep-alive stream for want of a leader.
-	leaderlessKeepAlive atomic.Bool
+	// leaderlessKeepAlives counts the keep-alive streams that etcd has ended for want of a leader.
+	leaderlessKeepAlives atomic.Int64
 
 	mu   sync.Mutex
 	sent []request
@@ -159,7 +148,7 @@ func (m *meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
 		m.sent = append(m.sent, *r)
 	case *stats.End:
 		if r.method == "LeaseKeepAlive" && errors.Is(rpctypes.Error(event.Error), rpctypes.ErrNoLeader) {
-			m.leaderlessKeepAlive.Store(true)
+			m.leaderlessKeepAlives.Add(1)
 		}
 	}
 }
@@ -189,8 +178,15 @@ func (m *meter) requests(method string) []request {
 
 func (m *meter) count(method string) int { return len(m.requests(method)) }
 
-func (m *meter) countTo(method, endpoint string) int {
-	return len(slices.DeleteFunc(m.requests(method), func(r request) bool { return r.to != endpoint }))
+func (m *meter) countTo(method, endpoint string) (n int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, r := range m.sent {
+		if r.method == method && r.to == endpoint {
+			n++
+		}
+	}
+	return n
 }
 
 // latest waits for a request of the method, and returns where its latest call or stream went.
@@ -215,24 +211,17 @@ func (m *meter) awaitChecks(t *testing.T, n int, endpoints ...string) {
 		want[endpoint] = m.countTo("check", endpoint) + n
 	}
 	for endpoint, n := range want {
-		eventually(t, "checks of "+endpoint, func() bool { return m.countTo("check", endpoint) >= n })
+		for seen := m.countTo("check", endpoint); seen < n; seen = m.countTo("check", endpoint) {
+			eventually(t, "a check of "+endpoint, func() bool { return m.countTo("check", endpoint) > seen })
+		}
 	}
 }
 
-// A moment is when a fault strikes, counted from a round of checks with default options.
-type moment time.Duration
-
-const (
-	// worstMoment leaves half a second of healingTime, which a busy machine under the race
-	// detector can use up. So only the soak has it.
-	worstMoment moment = 0
-	lateInRound        = moment(1250 * time.Millisecond)
-)
-
-func (m *meter) awaitMoment(t *testing.T, when moment, endpoint string) {
+// awaitWorstMoment returns just after endpoint has answered a check, when a fault goes unseen for longest.
+func (m *meter) awaitWorstMoment(t *testing.T, endpoint string) {
 	t.Helper()
 	m.await(t, "check")
 	time.Sleep(250 * time.Millisecond) // past the checks of new connections, which belong to no round
 	m.awaitChecks(t, 1, endpoint)
-	time.Sleep(time.Duration(when))
+	time.Sleep(time.Millisecond) // for the answer, which takes a fraction of this in memory
 }

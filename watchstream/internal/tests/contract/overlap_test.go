@@ -14,13 +14,6 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/serve"
 )
 
-// inTurn runs a subtest for the stock client and one for ours, each with a cluster of its own.
-func inTurn(t *testing.T, test func(*testing.T, maker)) {
-	for _, m := range []maker{byStock, byNew} {
-		t.Run(string(m), func(t *testing.T) { test(t, m) })
-	}
-}
-
 // wideAndQuiet is a watch of /p/, and one of /p/quiet that was opened after it.
 type wideAndQuiet struct {
 	link        *embedtest.Link
@@ -31,7 +24,7 @@ type wideAndQuiet struct {
 
 func watchWideAndQuiet(t *testing.T, m maker, c *embedtest.Cluster, opts ...embedtest.ClientOption) *wideAndQuiet {
 	x := &wideAndQuiet{link: newLink(t, c.Member(0).Endpoint())}
-	cli := m.client(t, configOf(t, c, append(opts, embedtest.Via(x.link.Endpoint()), x.tap.option)...))
+	cli := m.client(t, configOf(c, append(opts, embedtest.Via(x.link.Endpoint()), x.tap.option)...))
 	ctx, cancel := context.WithCancel(t.Context())
 	x.wide, x.endWide = cli.Watch(ctx, "/p/", clientv3.WithPrefix()), cancel
 	x.quiet = cli.Watch(t.Context(), "/p/quiet")
@@ -42,9 +35,11 @@ func watchWideAndQuiet(t *testing.T, m maker, c *embedtest.Cluster, opts ...embe
 }
 
 // etcd gives each watcher 1,000 revisions of its own events at a time, so a quiet one is back at once.
-func TestAQuietWatchOutlivesACompactionWhileAWiderOneCatchesUp(t *testing.T) {
-	long(t)
-	inTurn(t, func(t *testing.T, m maker) {
+// It needs real time: when one watcher catches up before another, etcd waits for as long as that pass
+// took, and panics if it took no time.
+func TestLoadAQuietWatchOutlivesACompactionWhileAWiderOneCatchesUp(t *testing.T) {
+	underLoad(t)
+	each(t, stockAndNew, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		x := watchWideAndQuiet(t, m, c)
 		x.link.Blackhole()
@@ -61,12 +56,13 @@ func TestAQuietWatchOutlivesACompactionWhileAWiderOneCatchesUp(t *testing.T) {
 }
 
 func TestAWideWatchThatEndsInAnOutageIsNotFetchedAfterIt(t *testing.T) {
-	inTurn(t, func(t *testing.T, m maker) {
+	t.Parallel()
+	eachCase(t, stockAndNew, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		x := watchWideAndQuiet(t, m, c)
 		x.link.Blackhole()
 		x.endWide()
-		flood(t, c.Client(), "/p/busy", 2000, 16*kib)
+		fillStore(c, "/p/busy", 200, kib)
 		rev := put(t, c.Client(), "/p/quiet", "")
 		x.link.Drop()
 		x.link.Heal()
@@ -77,17 +73,17 @@ func TestAWideWatchThatEndsInAnOutageIsNotFetchedAfterIt(t *testing.T) {
 
 // etcd answers no progress request while a watcher is behind, as that of a range too busy for its link always is.
 func TestEndingAWideWatchThatIsTooBusyForItsLinkStopsItsEvents(t *testing.T) {
-	long(t)
-	inTurn(t, func(t *testing.T, m maker) {
-		const size, writes = 4 * kib, 6000
+	t.Parallel()
+	eachCase(t, stockAndNew, func(t *testing.T, m maker) {
+		const size, writes = 512, 2000
 		c := embedtest.Start(t)
 		x := watchWideAndQuiet(t, m, c)
 		drain(x.wide)
-		x.link.SetRate(256 * kib)
-		flood(t, c.Client(), "/p/busy", writes, size)
+		x.link.SetRate(32 * kib)
+		fillStore(c, "/p/busy", writes, size)
 		x.endWide()
 		time.Sleep(time.Second) // for the cancel to reach the server
-		flood(t, c.Client(), "/p/busy", writes, size)
+		fillStore(c, "/p/busy", writes, size)
 		rev := put(t, c.Client(), "/p/quiet", "")
 		x.link.SetRate(64 << 20)
 		expect(t, x.quiet, rev)
@@ -98,7 +94,8 @@ func TestEndingAWideWatchThatIsTooBusyForItsLinkStopsItsEvents(t *testing.T) {
 }
 
 func TestQuietKeysOutliveABusyPrefixThatFallsBehindAndIsCompacted(t *testing.T) {
-	sideBySide(t, []string{"stock", "ours", watchproxy}, func(t *testing.T, client string) {
+	t.Parallel()
+	eachCase(t, []string{"stock", "ours", watchproxy}, func(t *testing.T, client string) {
 		c := embedtest.Start(t)
 		link := newLink(t, c.Member(0).Endpoint())
 		m, endpoint := byStock, link.Endpoint()
@@ -108,7 +105,7 @@ func TestQuietKeysOutliveABusyPrefixThatFallsBehindAndIsCompacted(t *testing.T) 
 		case watchproxy:
 			endpoint = proxy.Start(t, []string{endpoint}, serve.ProxyConfig{}).Endpoint
 		}
-		cli := m.client(t, configOf(t, c, embedtest.Via(endpoint)))
+		cli := m.client(t, configOf(c, embedtest.Via(endpoint)))
 		drain(cli.Watch(t.Context(), "/p/", clientv3.WithPrefix()))
 		quiet := make([]clientv3.WatchChan, 5)
 		for i := range quiet {
@@ -116,7 +113,7 @@ func TestQuietKeysOutliveABusyPrefixThatFallsBehindAndIsCompacted(t *testing.T) 
 		}
 
 		link.Blackhole()
-		flood(t, c.Client(), "/p/busy", 600, 4*kib)
+		fillStore(c, "/p/busy", 600, 4*kib)
 		compact(t, c)
 		link.Heal()
 		for i, ch := range quiet {

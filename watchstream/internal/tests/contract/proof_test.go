@@ -2,9 +2,9 @@ package contract
 
 import (
 	"context"
-	"net"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -32,7 +32,7 @@ func lease(t *testing.T, cli *clientv3.Client) {
 
 // leasingProxy is grpc-proxy with --experimental-leasing-prefix. It returns its endpoint.
 func leasingProxy(t *testing.T, c *embedtest.Cluster) string {
-	upstream := byStock.client(t, configOf(t, c))
+	upstream := byStock.client(t, configOf(c))
 	lease(t, upstream)
 	ctx, cancel := context.WithCancel(t.Context())
 	kv, _ := grpcproxy.NewKvProxy(upstream)
@@ -40,7 +40,7 @@ func leasingProxy(t *testing.T, c *embedtest.Cluster) string {
 	server := grpc.NewServer(grpc.WaitForHandlers(true))
 	pb.RegisterKVServer(server, kv)
 	pb.RegisterWatchServer(server, watch)
-	l, err := net.Listen("tcp", "127.0.0.1:0")
+	l, err := embedtest.Listen()
 	require.NoError(t, err)
 	go func() { _ = server.Serve(l) }()
 	t.Cleanup(func() {
@@ -62,7 +62,7 @@ func TestALeasingProxyIsNoRollbackAndIsMadeToWriteNothing(t *testing.T) {
 	eachMaker(t, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		var sent meter
-		cli := m.client(t, configOf(t, c, embedtest.Via(leasingProxy(t, c)), sent.option), briskly)
+		cli := m.client(t, configOf(c, embedtest.Via(leasingProxy(t, c)), sent.option))
 		_, err := cli.Get(bounded(t), "/cached") // from now on the proxy has an old header to answer with
 		require.NoError(t, err)
 		ch := cli.Watch(t.Context(), "/k")
@@ -80,7 +80,7 @@ func TestAnInformerOnALeasingKVListsOnceAndWritesNothing(t *testing.T) {
 	t.Parallel()
 	eachMaker(t, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
-		cli := m.client(t, configOf(t, c), briskly)
+		cli := m.client(t, configOf(c))
 		lease(t, cli)
 		core, log := observer.New(zap.WarnLevel)
 		inf, err := informer.New(t.Context(), cli, "/in/", informer.WithLogger(zap.New(core)))
@@ -119,16 +119,16 @@ func (s *staleReads) option(cfg *clientv3.Config) {
 
 func TestOneLowRevisionEndsNothing(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	proxy, err := c.NewProxy()
-	require.NoError(t, err)
-	// Behind a proxy, quorum reads are all that there is to go by.
-	endpoints := map[string]string{"member": c.Member(0).Endpoint(), "proxy": proxy.Endpoint()}
-	sideBySide(t, []string{"member", "proxy"}, func(t *testing.T, to string) {
+	each(t, []string{"member", "proxy"}, func(t *testing.T, to string) {
 		eachMaker(t, func(t *testing.T, m maker) {
+			c := embedtest.Start(t)
+			proxy, err := c.NewProxy()
+			require.NoError(t, err)
+			// Behind a proxy, quorum reads are all that there is to go by.
+			endpoints := map[string]string{"member": c.Member(0).Endpoint(), "proxy": proxy.Endpoint()}
 			var stale staleReads
 			var sent meter
-			cli := m.client(t, configOf(t, c, embedtest.Via(endpoints[to]), stale.option, sent.option), briskly)
+			cli := m.client(t, configOf(c, embedtest.Via(endpoints[to]), stale.option, sent.option))
 			ch := cli.Watch(t.Context(), t.Name())
 			expect(t, ch, put(t, c.Client(), t.Name(), ""))
 
@@ -144,22 +144,24 @@ func TestOneLowRevisionEndsNothing(t *testing.T) {
 
 func TestOneLowRevisionMakesNoInformerListAgain(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
-	var stale staleReads
-	cli := byNewClient.client(t, configOf(t, c, stale.option))
-	put(t, cli, "/in/k", "")
-	core, log := observer.New(zap.WarnLevel)
-	inf, err := informer.New(t.Context(), cli, "/in/", informer.WithLogger(zap.New(core)))
-	require.NoError(t, err)
-	defer inf.Stop()
-	require.NoError(t, inf.WaitSynced(bounded(t)))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		var stale staleReads
+		cli := byNewClient.client(t, configOf(c, stale.option))
+		put(t, cli, "/in/k", "")
+		core, log := observer.New(zap.WarnLevel)
+		inf, err := informer.New(t.Context(), cli, "/in/", informer.WithLogger(zap.New(core)))
+		require.NoError(t, err)
+		defer inf.Stop()
+		require.NoError(t, inf.WaitSynced(bounded(t)))
 
-	stale.ranges.Store(1)
-	snapshot, err := inf.Snapshot(bounded(t))
-	require.NoError(t, err)
-	require.Equal(t, 1, snapshot.Len())
-	require.Negative(t, stale.ranges.Load(), "the low read was not made again")
-	require.Empty(t, log.All())
+		stale.ranges.Store(1)
+		snapshot, err := inf.Snapshot(bounded(t))
+		require.NoError(t, err)
+		require.Equal(t, 1, snapshot.Len())
+		require.Negative(t, stale.ranges.Load(), "the low read was not made again")
+		require.Empty(t, log.All())
+	})
 }
 
 // deafStream loses what is sent on it once deaf is set.
@@ -177,10 +179,10 @@ func (s deafStream) SendMsg(m any) error {
 
 func TestAStreamThatBringsEventsButAnswersNoCreateIsStalled(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t)
 	eachMaker(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
 		var deaf, opened atomic.Bool
-		cfg := configOf(t, c)
+		cfg := configOf(c)
 		cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(func(
 			ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption,
 		) (grpc.ClientStream, error) {
@@ -191,7 +193,7 @@ func TestAStreamThatBringsEventsButAnswersNoCreateIsStalled(t *testing.T) {
 			return deafStream{stream, &deaf}, nil
 		}))
 		var states changes
-		cli := m.client(t, cfg, briskly, states.option())
+		cli := m.client(t, cfg, states.option())
 		busy := cli.Watch(t.Context(), t.Name())
 
 		deaf.Store(true)
@@ -199,7 +201,7 @@ func TestAStreamThatBringsEventsButAnswersNoCreateIsStalled(t *testing.T) {
 		blocked := opening(t.Context(), cli, "/other")
 		eventually(t, "the second watch", func() bool {
 			expect(t, busy, put(t, c.Client(), t.Name(), ""))
-			time.Sleep(brisk / 8)
+			time.Sleep(stallTimeout / 8)
 			return len(blocked) > 0
 		})
 		noticed()
@@ -210,26 +212,28 @@ func TestAStreamThatBringsEventsButAnswersNoCreateIsStalled(t *testing.T) {
 
 func TestAStreamThatEndsForGoodIsLoggedAndReported(t *testing.T) {
 	t.Parallel()
-	c := embedtest.Start(t, embedtest.WithMembers(2))
-	type witness struct {
-		states changes
-		log    *observer.ObservedLogs
-		watch  clientv3.WatchChan
-	}
-	var witnesses []*witness
-	for _, m := range []maker{byNew, byNewClient} {
-		core, log := observer.New(zap.WarnLevel)
-		w := &witness{log: log}
-		cli := m.client(t, configOf(t, c, embedtest.Via(c.Member(0).Endpoint())), w.states.option(), watchstream.WithLogger(zap.New(core)))
-		w.watch = cli.Watch(clientv3.WithRequireLeader(t.Context()), "/k")
-		witnesses = append(witnesses, w)
-	}
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(2))
+		type witness struct {
+			states changes
+			log    *observer.ObservedLogs
+			watch  clientv3.WatchChan
+		}
+		var witnesses []*witness
+		for _, m := range ourMakers {
+			core, log := observer.New(zap.WarnLevel)
+			w := &witness{log: log}
+			cli := m.client(t, configOf(c, embedtest.Via(c.Member(0).Endpoint())), w.states.option(), watchstream.WithLogger(zap.New(core)))
+			w.watch = cli.Watch(clientv3.WithRequireLeader(t.Context()), "/k")
+			witnesses = append(witnesses, w)
+		}
 
-	c.Member(1).Stop()
-	for _, w := range witnesses {
-		requireSame(t, rpctypes.ErrNoLeader, ending(t, w.watch))
-		w.states.await(t, "connected failed")
-		require.Equal(t, watchstream.StateChange{State: watchstream.Failed, Endpoint: c.Member(0).Endpoint(), Err: rpctypes.ErrNoLeader}, w.states.all()[1])
-		eventually(t, "a warning", func() bool { return w.log.FilterMessage("watch stream failed").Len() == 1 })
-	}
+		c.Member(1).Stop()
+		for _, w := range witnesses {
+			requireSame(t, rpctypes.ErrNoLeader, ending(t, w.watch))
+			w.states.await(t, "connected failed")
+			require.Equal(t, watchstream.StateChange{State: watchstream.Failed, Endpoint: c.Member(0).Endpoint(), Err: rpctypes.ErrNoLeader}, w.states.all()[1])
+			eventually(t, "a warning", func() bool { return w.log.FilterMessage("watch stream failed").Len() == 1 })
+		}
+	})
 }

@@ -22,7 +22,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// These tests need a server that misbehaves on cue. They run in fake time.
+// These tests need a server that misbehaves on cue. They run in virtual time.
 
 // script is a pb.WatchServer that runs a function for each stream.
 type script struct {

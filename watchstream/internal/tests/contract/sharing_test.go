@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -18,7 +19,8 @@ import (
 
 var whereNothingIsShared = except{"proxy": "only etcd's own answers allow sharing", "kine": "only etcd's own answers allow sharing"}
 
-func TestTenThousandTwinsAreOneWatcher(t *testing.T) {
+func TestLoadOnAnyServerTenThousandTwinsAreOneWatcher(t *testing.T) {
+	underLoad(t)
 	eachTarget(t, []string{"ours"}, whereNothingIsShared, func(x *target) {
 		twins := make([]clientv3.WatchChan, 10_000)
 		ctx, cancel := context.WithCancel(x.Context())
@@ -43,7 +45,7 @@ func TestTenThousandTwinsAreOneWatcher(t *testing.T) {
 	})
 }
 
-func TestAJoinerOfALaggingFeedSeesOnlyLaterWrites(t *testing.T) {
+func TestOnAnyServerAJoinerOfALaggingFeedSeesOnlyLaterWrites(t *testing.T) {
 	eachTarget(t, []string{"ours"}, except{"inprocess": noLink, "proxy": "the proxy's own sharing shows earlier writes", "kine": "kine shows earlier writes that it has yet to poll"}, func(x *target) {
 		first := x.watch("/k")
 		x.link.SetDelay(20 * time.Millisecond) // so that the feed has yet to bring each earlier write
@@ -59,7 +61,7 @@ func TestAJoinerOfALaggingFeedSeesOnlyLaterWrites(t *testing.T) {
 	})
 }
 
-func TestATwinFromThePastCatchesUpAloneAndThenMerges(t *testing.T) {
+func TestOnAnyServerATwinFromThePastCatchesUpAloneAndThenMerges(t *testing.T) {
 	eachTarget(t, []string{"ours"}, whereNothingIsShared, func(x *target) {
 		history := fill(x.T, x.store, "/k", 3, 1)
 		x.put("/other", "")
@@ -76,7 +78,7 @@ func TestATwinFromThePastCatchesUpAloneAndThenMerges(t *testing.T) {
 	})
 }
 
-func TestACompactedTwinEndsAlone(t *testing.T) {
+func TestOnAnyServerACompactedTwinEndsAlone(t *testing.T) {
 	eachTarget(t, []string{"ours"}, except{"proxy": "the proxy's own sharing hides the compaction"}, func(x *target) {
 		current := x.watch("/k")
 		others := fill(x.T, x.store, "/other", 4, 1)
@@ -88,22 +90,24 @@ func TestACompactedTwinEndsAlone(t *testing.T) {
 }
 
 func TestOnlyIdenticalWatchesOfOneKeyShare(t *testing.T) {
-	c := embedtest.Start(t)
-	_, w := connect(t, c, nil)
-	kinds := [][]clientv3.OpOption{
-		nil, {clientv3.WithPrevKV()}, {clientv3.WithFragment()},
-		{clientv3.WithProgressNotify()}, {clientv3.WithFilterPut()}, {clientv3.WithFilterDelete()},
-	}
-	for _, opts := range kinds {
-		w.Watch(t.Context(), "/k", opts...)
-		w.Watch(t.Context(), "/k", append(opts, clientv3.WithCreatedNotify())...) // not the server's business
-	}
-	w.Watch(withTenant(t.Context(), 1), "/k")
-	require.Equal(t, len(kinds)+1, c.Watchers())
-	require.Zero(t, w.Stats().CancelsSent)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		_, w := connect(t, c, nil)
+		kinds := [][]clientv3.OpOption{
+			nil, {clientv3.WithPrevKV()}, {clientv3.WithFragment()},
+			{clientv3.WithProgressNotify()}, {clientv3.WithFilterPut()}, {clientv3.WithFilterDelete()},
+		}
+		for _, opts := range kinds {
+			w.Watch(t.Context(), "/k", opts...)
+			w.Watch(t.Context(), "/k", append(opts, clientv3.WithCreatedNotify())...) // not the server's business
+		}
+		w.Watch(withTenant(t.Context(), 1), "/k")
+		require.Equal(t, len(kinds)+1, c.Watchers())
+		require.Zero(t, w.Stats().CancelsSent)
+	})
 }
 
-func TestAppendingToAKeyOrValueOverwritesNothing(t *testing.T) {
+func TestOnAnyServerAppendingToAKeyOrValueOverwritesNothing(t *testing.T) {
 	eachTarget(t, []string{"ours"}, nil, func(x *target) {
 		x.put("/k", "old")
 		ch := x.watch("/k", clientv3.WithPrevKV())
@@ -116,7 +120,7 @@ func TestAppendingToAKeyOrValueOverwritesNothing(t *testing.T) {
 	})
 }
 
-func TestEveryWatchMayWipeTheSecretThatItIsGiven(t *testing.T) {
+func TestKeepEveryWatchMayWipeTheSecretThatItIsGiven(t *testing.T) {
 	keep(t, except{"stock/inprocess": "the stock client gives all in-process watches one KeyValue"}, func(x *target) {
 		watches := make([]clientv3.WatchChan, 50)
 		for i := range watches {
@@ -138,26 +142,30 @@ func TestEveryWatchMayWipeTheSecretThatItIsGiven(t *testing.T) {
 
 func TestTheBudgetCountsEachUnreadCopyOnce(t *testing.T) {
 	t.Parallel()
-	const twins, size = 10, 100 * kib
-	c := embedtest.Start(t)
-	_, w := connect(t, c, nil)
-	for range twins {
-		w.Watch(t.Context(), "/k")
-	}
-	fill(t, c.Client(), "/k", 1, size)
-	eventually(t, "the copies to be counted", func() bool { return w.Stats().BacklogBytes >= twins*size })
-	require.Less(t, w.Stats().BacklogBytes, int64((twins+1)*size))
+	synctest.Test(t, func(t *testing.T) {
+		const twins, size = 10, 100 * kib
+		c := embedtest.Start(t)
+		_, w := connect(t, c, nil)
+		for range twins {
+			w.Watch(t.Context(), "/k")
+		}
+		fill(t, c.Client(), "/k", 1, size)
+		eventually(t, "the copies to be counted", func() bool { return w.Stats().BacklogBytes >= twins*size })
+		require.Less(t, w.Stats().BacklogBytes, int64((twins+1)*size))
+	})
 }
 
 func TestWithoutSharingEveryWatchHasItsOwnWatcherAndBytes(t *testing.T) {
-	c := embedtest.Start(t)
-	remote, _ := connect(t, c, nil, watchstream.WithoutSharing())
-	for _, cli := range []*clientv3.Client{remote, inprocess.NewClient(c.Member(0).Server(), watchstream.WithoutSharing())} {
-		vandal, victim := cli.Watch(t.Context(), "/k"), cli.Watch(t.Context(), "/k")
-		require.NoError(t, c.WaitWatchers(bounded(t), 2))
-		put(t, cli, "/k", "value")
-		clear(events(t, vandal, 1)[0].Kv.Value)
-		require.Equal(t, "value", string(events(t, victim, 1)[0].Kv.Value))
-		require.NoError(t, cli.Watcher.Close())
-	}
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		remote, _ := connect(t, c, nil, watchstream.WithoutSharing())
+		for _, cli := range []*clientv3.Client{remote, inprocess.NewClient(c.Member(0).Server(), watchstream.WithoutSharing())} {
+			vandal, victim := cli.Watch(t.Context(), "/k"), cli.Watch(t.Context(), "/k")
+			require.NoError(t, c.WaitWatchers(bounded(t), 2))
+			put(t, cli, "/k", "value")
+			clear(events(t, vandal, 1)[0].Kv.Value)
+			require.Equal(t, "value", string(events(t, victim, 1)[0].Kv.Value))
+			require.NoError(t, cli.Watcher.Close())
+		}
+	})
 }

@@ -3,6 +3,7 @@ package contract
 import (
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -30,94 +31,98 @@ func deliver(t *testing.T, c *embedtest.Cluster, watches []clientv3.WatchChan) (
 
 func TestSoak30ClientsSpreadOutAfterARollingRestart(t *testing.T) {
 	onlyInSoak(t)
-	c := embedtest.Start(t, embedtest.WithMembers(3))
-	watches := make([]clientv3.WatchChan, 30)
-	var sent meter
-	for i := range watches {
-		watches[i] = byNewClient.client(t, configOf(t, c, sent.option)).Watch(t.Context(), "/k")
-	}
-	sent.awaitChecks(t, 2*len(watches), c.Endpoints()...)
-	for _, m := range c.Members() {
-		require.NoError(t, m.Restart(bounded(t)))
-		rev := putSomehow(t, c.Client())
-		for _, ch := range watches {
-			expect(t, ch, rev)
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		watches := make([]clientv3.WatchChan, 30)
+		var sent meter
+		for i := range watches {
+			watches[i] = byNewClient.client(t, configOf(c, sent.option)).Watch(t.Context(), "/k")
 		}
-	}
-	shares := func(members []uint64) (n []int) {
+		sent.awaitChecks(t, 2*len(watches), c.Endpoints()...)
 		for _, m := range c.Members() {
-			n = append(n, len(slices.DeleteFunc(slices.Clone(members), func(id uint64) bool { return id != m.ID() })))
-		}
-		return n
-	}
-
-	began := time.Now()
-	at, slowest := deliver(t, c, watches)
-	t.Logf("the members have %v watches after the restart", shares(at))
-	var moves []time.Duration
-	for ; time.Since(began) < 90*time.Second; time.Sleep(50 * time.Millisecond) {
-		now, took := deliver(t, c, watches)
-		for i := range now {
-			if now[i] != at[i] {
-				moves = append(moves, time.Since(began).Round(time.Second))
+			require.NoError(t, m.Restart(bounded(t)))
+			rev := putSomehow(t, c.Client())
+			for _, ch := range watches {
+				expect(t, ch, rev)
 			}
 		}
-		at, slowest = now, max(slowest, took)
-	}
-	t.Logf("and %v after moves at %v; the slowest event took %v", shares(at), moves, slowest)
-	require.GreaterOrEqual(t, slices.Min(shares(at)), 3)
-	require.Greater(t, moves[len(moves)-1]-moves[0], 10*time.Second, "the moves are jittered")
+		shares := func(members []uint64) (n []int) {
+			for _, m := range c.Members() {
+				n = append(n, len(slices.DeleteFunc(slices.Clone(members), func(id uint64) bool { return id != m.ID() })))
+			}
+			return n
+		}
+
+		began := time.Now()
+		at, slowest := deliver(t, c, watches)
+		t.Logf("the members have %v watches after the restart", shares(at))
+		var moves []time.Duration
+		for ; time.Since(began) < 90*time.Second; time.Sleep(50 * time.Millisecond) {
+			now, took := deliver(t, c, watches)
+			for i := range now {
+				if now[i] != at[i] {
+					moves = append(moves, time.Since(began).Round(time.Second))
+				}
+			}
+			at, slowest = now, max(slowest, took)
+		}
+		t.Logf("and %v after moves at %v; the slowest event took %v", shares(at), moves, slowest)
+		require.GreaterOrEqual(t, slices.Min(shares(at)), 3)
+		require.Greater(t, moves[len(moves)-1]-moves[0], 10*time.Second, "the moves are jittered")
+	})
 }
 
 func TestWatchesSpreadToARecoveredMemberWithoutRisk(t *testing.T) {
-	long(t)
-	c := embedtest.Start(t, embedtest.WithAuth())
-	require.NoError(t, c.AddUser(bounded(t), "user", "password", "/k"))
-	_, err := c.Client().RoleGrantPermission(bounded(t), "user", "/revoked", "", clientv3.PermissionType(clientv3.PermRead))
-	require.NoError(t, err)
-	ls := linksTo(t, c, 2)
-	recovering := ls[1]
-	recovering.Blackhole()
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithAuth())
+		require.NoError(t, c.AddUser(bounded(t), "user", "password", "/k"))
+		_, err := c.Client().RoleGrantPermission(bounded(t), "user", "/revoked", "", clientv3.PermissionType(clientv3.PermRead))
+		require.NoError(t, err)
+		ls := linksTo(t, c, 2)
+		recovering := ls[1]
+		recovering.Blackhole()
 
-	// Each client moves on the toss of a coin, so all do the same once in 2^19 runs.
-	const n, timeout = 20, 300 * time.Millisecond
-	var sent [n]meter
-	var clients []*clientv3.Client
-	var busy, quiet, revoked []clientv3.WatchChan
-	for i := range n {
-		cfg := configOf(t, c, ls.option, sent[i].option, embedtest.AsUser("user", "password"))
-		// With no refresh, a quiet watch that resumed from its cursor would find that compacted.
-		cli := byNewClient.client(t, cfg, watchstream.WithStallTimeout(timeout), watchstream.WithCursorRefresh(0))
-		clients = append(clients, cli)
-		busy = append(busy, cli.Watch(t.Context(), "/k"))
-		quiet = append(quiet, cli.Watch(t.Context(), "/k/quiet"))
-		revoked = append(revoked, cli.Watch(t.Context(), "/revoked"))
-	}
-	sent[n-1].awaitChecks(t, 3, ls[0].Endpoint())
-	_, err = c.Client().RoleRevokePermission(bounded(t), "user", "/revoked", "")
-	require.NoError(t, err)
-	deliver(t, c, busy)
-	deliver(t, c, busy)
-	compact(t, c)
-
-	recovering.Heal()
-	moved := 0
-	for began := time.Now(); time.Since(began) < 38*timeout; time.Sleep(timeout / 2) {
+		// Each client moves on the toss of a coin, so all do the same once in 2^19 runs.
+		const n = 20
+		var sent [n]meter
+		var clients []*clientv3.Client
+		var busy, quiet, revoked []clientv3.WatchChan
+		for i := range n {
+			cfg := configOf(c, ls.option, sent[i].option, embedtest.AsUser("user", "password"))
+			// With no refresh, a quiet watch that resumed from its cursor would find that compacted.
+			cli := byNewClient.client(t, cfg, watchstream.WithCursorRefresh(0))
+			clients = append(clients, cli)
+			busy = append(busy, cli.Watch(t.Context(), "/k"))
+			quiet = append(quiet, cli.Watch(t.Context(), "/k/quiet"))
+			revoked = append(revoked, cli.Watch(t.Context(), "/revoked"))
+		}
+		sent[n-1].awaitChecks(t, 3, ls[0].Endpoint())
+		_, err = c.Client().RoleRevokePermission(bounded(t), "user", "/revoked", "")
+		require.NoError(t, err)
 		deliver(t, c, busy)
-	}
-	for i, cli := range clients {
-		if sent[i].countTo("Watch", recovering.Endpoint()) > 0 {
-			moved++
-			require.Equal(t, 2, watcherOf(cli).Stats().Streams, "the revoked watch stays where it is")
+		deliver(t, c, busy)
+		compact(t, c)
+
+		recovering.Heal()
+		moved := 0
+		for began := time.Now(); time.Since(began) < 38*stallTimeout; time.Sleep(stallTimeout) {
+			deliver(t, c, busy)
 		}
-	}
-	t.Logf("%d of %d clients moved", moved, n)
-	require.Positive(t, moved)
-	require.Less(t, moved, n)
-	for key, watches := range map[string][]clientv3.WatchChan{"/k/quiet": quiet, "/revoked": revoked} {
-		rev := put(t, c.Client(), key, "")
-		for _, ch := range watches {
-			expect(t, ch, rev)
+		for i, cli := range clients {
+			if sent[i].countTo("Watch", recovering.Endpoint()) > 0 {
+				moved++
+				require.Equal(t, 2, watcherOf(cli).Stats().Streams, "the revoked watch stays where it is")
+			}
 		}
-	}
+		t.Logf("%d of %d clients moved", moved, n)
+		require.Positive(t, moved)
+		require.Less(t, moved, n)
+		for key, watches := range map[string][]clientv3.WatchChan{"/k/quiet": quiet, "/revoked": revoked} {
+			rev := put(t, c.Client(), key, "")
+			for _, ch := range watches {
+				expect(t, ch, rev)
+			}
+		}
+	})
 }

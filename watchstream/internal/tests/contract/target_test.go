@@ -2,8 +2,11 @@ package contract
 
 import (
 	"context"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -11,6 +14,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
@@ -28,6 +32,8 @@ type server struct {
 	start func(*testing.T) backend
 	// proxied is set if watches go through our proxy. It has the server's limits, and no others.
 	proxied bool
+	// external is set for a server in another process, which cannot run in virtual time.
+	external bool
 }
 
 const watchproxy = "watchproxy"
@@ -37,6 +43,14 @@ func (s server) label() string {
 		return s.name + "+" + watchproxy
 	}
 	return s.name
+}
+
+// throughWatchproxy has eachTarget put our proxy in front of every real server.
+func throughWatchproxy() {
+	servers = slices.DeleteFunc(servers, func(s server) bool { return s.name == "inprocess" || s.name == "proxy" })
+	for i := range servers {
+		servers[i].proxied = true
+	}
 }
 
 // backend is a server that runs.
@@ -111,8 +125,10 @@ func keep(t *testing.T, skip except, test func(*target)) {
 	eachTarget(t, append([]string{"stock"}, onlyOurs...), skip, test)
 }
 
-// eachTarget is not parallel, because embedded servers share one count of watchers.
+// eachTarget runs test in virtual time, unless it is one of load or the server is external.
+// It is not parallel, because embedded servers share one count of watchers.
 func eachTarget(t *testing.T, clients []string, skip except, test func(*target)) {
+	require.Regexp(t, "^Test(Keep|(Load)?OnAnyServer|Interop)", t.Name(), "the runs on other servers select tests by name")
 	for _, s := range servers {
 		for _, client := range clients {
 			t.Run(s.label()+"/"+client, func(t *testing.T) {
@@ -127,7 +143,12 @@ func eachTarget(t *testing.T, clients []string, skip except, test func(*target))
 				if client == "riders" && !takesRiders[s.name] {
 					t.Skip("only etcd's own answers allow riding")
 				}
-				test(newTarget(t, s, client))
+				run := func(t *testing.T) { test(newTarget(t, s, client)) }
+				if s.external || strings.HasPrefix(t.Name(), "TestLoad") {
+					run(t)
+				} else {
+					synctest.Test(t, run)
+				}
 			})
 		}
 	}
@@ -168,6 +189,7 @@ func newTarget(t *testing.T, s server, client string) *target {
 
 func dial(t *testing.T, cfg clientv3.Config) *clientv3.Client {
 	cfg.Logger = zap.NewNop()
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithContextDialer(embedtest.Dial))
 	cli, err := clientv3.New(cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = cli.Close() })
