@@ -63,6 +63,23 @@ func (m *Member) reaches(peer *Member) bool {
 	return !m.isPartitioned() && !f.partitioned
 }
 
+// awaitReach waits until m reaches peer, or ctx ends.
+func (m *Member) awaitReach(ctx context.Context, peer *Member) {
+	for {
+		_, ownChanged := m.faults.get()
+		_, peerChanged := peer.faults.get()
+		if m.reaches(peer) {
+			return
+		}
+		select {
+		case <-ownChanged:
+		case <-peerChanged:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
 func (m *Member) lagShape() (shape, <-chan struct{}) {
 	f, changed := m.faults.get()
 	return shape{delay: f.lag, held: f.storeHeld}, changed

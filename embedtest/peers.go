@@ -54,6 +54,10 @@ func (g peerGate) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.URL.Path == rafthttp.RaftSnapshotPrefix {
 		_, _ = newLine(g.member.lagShape).await(r.Context(), time.Now(), time.Time{})
 	}
+	if isStream {
+		// A peer that is refused asks again ten times a second, which makes a long partition costly in virtual time.
+		from.awaitReach(r.Context(), to)
+	}
 	if cut() || r.Context().Err() != nil {
 		panic(http.ErrAbortHandler)
 	}

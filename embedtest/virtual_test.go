@@ -40,20 +40,21 @@ func TestWatchSurvivesATenMinuteOutage(t *testing.T) {
 	})
 }
 
-func TestLoadThreeMembersOutlastATenMinutePartition(t *testing.T) {
+func TestLoadThreeMembersOutlastATenMinuteOutage(t *testing.T) {
 	if testing.Short() {
 		t.Skip("a load test")
 	}
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t, embedtest.WithMembers(3))
-		m := followerOf(t, c)
-		ch := clientOf(t, c, m).Watch(t.Context(), "k")
-		m.Partition()
-		rev := put(t, clientOf(t, c, leaderOf(t, c)), "k")
+		link, err := c.Member(0).NewLink()
+		require.NoError(t, err)
+		ch := newClient(t, c, embedtest.Via(link.Endpoint())).Watch(t.Context(), "k")
+		link.Blackhole()
+		rev := put(t, c.Client(), "k")
 		time.Sleep(10 * time.Minute)
 		require.Empty(t, ch)
-		m.Heal()
+		link.Heal()
 		requireEvent(t, ch, rev)
 	})
 }
@@ -143,7 +144,7 @@ func TestAClusterRefusesUseFromAcrossABubblesEdge(t *testing.T) {
 func BenchmarkTenMinuteOutage(b *testing.B) {
 	self, err := os.Executable()
 	require.NoError(b, err)
-	for members, test := range map[int]string{1: "TestWatchSurvivesATenMinuteOutage", 3: "TestLoadThreeMembersOutlastATenMinutePartition"} {
+	for members, test := range map[int]string{1: "TestWatchSurvivesATenMinuteOutage", 3: "TestLoadThreeMembersOutlastATenMinuteOutage"} {
 		b.Run(fmt.Sprintf("members=%d", members), func(b *testing.B) {
 			for b.Loop() {
 				out, err := exec.CommandContext(b.Context(), self, "-test.v", "-test.run=^"+test+"$").CombinedOutput()
