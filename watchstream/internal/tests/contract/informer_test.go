@@ -37,7 +37,8 @@ func TestOnAnyServerAnInformersReadsAreConsistent(t *testing.T) {
 }
 
 // Allocations stand for work here. They are the whole process's, so the test is not parallel.
-func TestAConsistentReadCostsNoMoreBesideIdleInformers(t *testing.T) {
+func TestLoadAConsistentReadCostsNoMoreBesideIdleInformers(t *testing.T) {
+	underLoad(t)
 	eachCase(t, stockAndNew, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
 		cli := m.client(t, configOf(c))
@@ -50,7 +51,7 @@ func TestAConsistentReadCostsNoMoreBesideIdleInformers(t *testing.T) {
 		}
 		read := start("/read/")
 		cost := func() float64 {
-			const reads = 20
+			const reads = 50
 			time.Sleep(500 * time.Millisecond) // for the watches to open
 			allocations := testing.AllocsPerRun(reads, func() {
 				put(t, c.Client(), "/other", "") // which takes progress to get past

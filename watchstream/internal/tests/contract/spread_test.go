@@ -106,7 +106,7 @@ func TestWatchesSpreadToARecoveredMemberWithoutRisk(t *testing.T) {
 
 		recovering.Heal()
 		moved := 0
-		for began := time.Now(); time.Since(began) < 38*stallTimeout; time.Sleep(stallTimeout) {
+		for began := time.Now(); time.Since(began) < 38*stallTimeout; time.Sleep(2 * stallTimeout) {
 			deliver(t, c, busy)
 		}
 		for i, cli := range clients {

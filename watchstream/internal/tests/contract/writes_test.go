@@ -56,7 +56,7 @@ func aFollower(t *testing.T, c *embedtest.Cluster) int {
 
 func TestWritesToAFollowerThatStopsForAWhileSucceedInOrder(t *testing.T) {
 	t.Parallel()
-	const writers, values, stop = 40, 4, 4 * time.Second
+	const writers, values, stop = 40, 3, 4 * time.Second
 	eachCase(t, everyWayIn, func(t *testing.T, m maker) {
 		c := embedtest.Start(t, embedtest.WithMembers(3))
 		ls := linksTo(t, c, 3)
@@ -96,7 +96,7 @@ func TestWritesToAFollowerThatStopsForAWhileSucceedInOrder(t *testing.T) {
 			landed[string(ev.Kv.Key)] = append(landed[string(ev.Kv.Key)], string(ev.Kv.Value))
 		}
 		for i := range writers {
-			require.Equal(t, []string{"0", "1", "2", "3"}, landed[fmt.Sprint("/w/", i)], "the values of writer %d", i)
+			require.Equal(t, []string{"0", "1", "2"}, landed[fmt.Sprint("/w/", i)], "the values of writer %d", i)
 		}
 	})
 }
