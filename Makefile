@@ -4,33 +4,39 @@ LINT := $(BIN)/golangci-lint-$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
 APIDIFF := $(BIN)/apidiff-$(APIDIFF_VERSION)
 # The commit whose API every later one keeps.
-RELEASE := 11a6d9f
+RELEASE := c21d3e0
 SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
 CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3
 CONTRACT := ./watchstream/internal/tests/contract
-# The tests of the contract that take their server from eachTarget, and so can go through the proxy.
-ON_ANY_SERVER = $(shell awk '/^func /{name = $$2; sub(/[^A-Za-z0-9_].*/, "", name)} name ~ /^Test/ && /(keep|eachTarget).t,/{print name}' $(CONTRACT)/*_test.go | paste -sd '|')
+COMPARE := ./watchstream/internal/tests/compare
+# The tests of the contract that can run on any server, and so also through the proxy.
+ON_ANY_SERVER := Keep|(Load)?OnAnyServer
+ETCD37 := GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod"
+# The race detector would sleep for a second at the end of each package.
+export GORACE := atexit_sleep_ms=0
 
-# How long `make soak` runs each chaos test, and `make fuzz` the fuzzer.
+# How long `make compare` tries seeds, `make soak` runs each chaos test, and `make fuzz` the fuzzer.
+COMPARE_FOR ?= 2m
 SOAK ?= 20m
 FUZZ ?= 1m
 # Which benchmarks `make bench` runs.
 BENCH ?= .
 
-.PHONY: test test-all test-etcd37 test-proxy test-client35 test-footprint lint compat bench stress soak fuzz interop tidy
+.PHONY: test test-load test-etcd37 test-proxy test-client35 test-footprint lint compat bench stress compare soak fuzz interop tidy
 
 # The contract takes longest, so it starts first.
 test:
 	go test -race -short -timeout 20m $(CONTRACT) ./...
 
-test-all:
-	go test -race -timeout 20m $(CONTRACT) ./...
+test-load:
+	go test -race -timeout 20m -run '^TestLoad' $(CONTRACT) ./...
 
 test-etcd37:
-	GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod" $(MAKE) test-all
+	$(ETCD37) $(MAKE) test
+	$(ETCD37) go test -race -timeout 20m -run '^TestLoad.*Storm' $(CONTRACT) ./embedtest ./cmd/stress
 
 test-proxy:
-	WATCHPROXY=1 go test -race -timeout 20m -run '^($(ON_ANY_SERVER)|TestChaosThroughWatchproxy)$$' $(CONTRACT)
+	WATCHPROXY=1 go test -race -timeout 20m -run '^Test($(ON_ANY_SERVER)|LoadChaosThroughWatchproxy)' $(CONTRACT)
 
 test-client35: $(BIN)/etcd-3.5
 	.ci/client35 $<
@@ -50,16 +56,21 @@ bench:
 stress:
 	go run ./cmd/stress
 
+compare:
+	COMPARE_FOR=$(COMPARE_FOR) COMPARE_FROM=100 go test -count 1 -v -timeout 0 -run TestSeeds $(COMPARE)
+
 soak:
-	FLEET=10000 go test -count 1 -v -run TestFleet ./watchstream/internal/tests/sim
-	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestChaos$$' $(CONTRACT)
+	COMPARE_SEEDS=3000 COMPARE_FROM=1000 go test -count 1 -timeout 0 -run TestSeeds $(COMPARE)
+	SCHEDULES=100000 go test -count 1 -v -timeout 0 -run TestSimulation ./watchstream/internal/tests/sim
+	FLEET=10000 go test -count 1 -v -run TestLoadFleet ./watchstream/internal/...
+	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestLoadChaos$$' $(CONTRACT)
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/internal/tests/informer
 
 fuzz:
 	go test -run '^$$' -fuzz FuzzResponses -fuzztime $(FUZZ) ./watchstream/internal/engine
 
 interop: $(SERVERS) $(CLIENTS)
-	INTEROP_BIN=$(BIN) go test -race -count 1 -timeout 20m -tags interop -run '^($(ON_ANY_SERVER)|TestInterop.*)$$' $(CONTRACT) ./cmd/watchproxy
+	INTEROP_BIN=$(BIN) go test -race -count 1 -timeout 20m -tags interop -run '^Test($(ON_ANY_SERVER)|Interop)' $(CONTRACT) ./cmd/watchproxy
 	INTEROP_BIN=$(BIN) WATCHPROXY=1 go test -race -count 1 -timeout 20m -tags interop -run '^TestKeep' $(CONTRACT)
 
 # The second modfile is the first with etcd raised, so run this after any change of dependencies.

@@ -70,7 +70,8 @@ func startInstance(m *Member, cfg *embed.Config, open <-chan struct{}) (*instanc
 	in.peers = newPeerServer(in.ctx, m, etcdhttp.NewPeerHandler(etcd.GetLogger(), etcd.Server))
 
 	if m.cluster.virtual {
-		if in.unroute, err = bubble.RoutePeers(etcd.Server); err != nil {
+		in.unroute, err = bubble.RoutePeers(etcd.Server)
+		if err := errors.Join(err, bubble.SuperviseStore(etcd.Server)); err != nil {
 			return nil, errors.Join(err, in.stop())
 		}
 	}

@@ -154,3 +154,21 @@ func BenchmarkTenMinuteOutage(b *testing.B) {
 		})
 	}
 }
+
+// etcd gives a watcher 1,000 revisions in each pass, so the first pass syncs only one of these two.
+func TestWatchersThatNeedDifferentNumbersOfPassesCatchUpInVirtualTime(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		cli := embedtest.Start(t).Client()
+		const writes = 1100
+		for range writes {
+			_, err := cli.Put(t.Context(), "k", "")
+			require.NoError(t, err)
+		}
+		time.Sleep(time.Second - time.Duration(time.Now().Nanosecond())) // so that no pass comes between the two
+		far := cli.Watch(t.Context(), "k", clientv3.WithRev(2))
+		near := cli.Watch(t.Context(), "k", clientv3.WithRev(writes))
+		require.Len(t, (<-near).Events, 2)
+		require.Len(t, append((<-far).Events, (<-far).Events...), writes)
+	})
+}

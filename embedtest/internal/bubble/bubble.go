@@ -1,4 +1,4 @@
-// Package bubble lets etcd run inside a testing/synctest bubble. etcd offers no hook for two things
+// Package bubble lets etcd run inside a testing/synctest bubble. etcd offers no hook for three things
 // that this needs, so this package, and no other, reaches into it with unsafe.
 package bubble
 

@@ -28,29 +28,14 @@ func RoutePeers(s *etcdserver.EtcdServer) (release func(), err error) {
 		{field(raft, "pipelineRt"), requests},
 		{field(raft, "streamRt"), streams},
 	} {
-		from := indirect(route.from)
-		if !from.IsValid() || from.Type() != reflect.TypeFor[http.Transport]() {
+		from := pointerTo[http.Transport](indirect(route.from))
+		if from == nil {
 			return nil, errUnknownVersion
 		}
 		// Unlike setting its dialer, this is safe while the transport is in use.
-		(*http.Transport)(from.Addr().UnsafePointer()).RegisterProtocol("http", route.to)
+		from.RegisterProtocol("http", route.to)
 	}
 	return requests.CloseIdleConnections, nil
-}
-
-// field returns the zero Value unless v leads to a struct with that field.
-func field(v reflect.Value, name string) reflect.Value {
-	if v = indirect(v); v.Kind() != reflect.Struct {
-		return reflect.Value{}
-	}
-	return v.FieldByName(name)
-}
-
-func indirect(v reflect.Value) reflect.Value {
-	for v.Kind() == reflect.Pointer || v.Kind() == reflect.Interface {
-		v = v.Elem()
-	}
-	return v
 }
 
 func dial(ctx context.Context, _, addr string) (net.Conn, error) { return memnet.Dial(ctx, addr) }

@@ -3,7 +3,6 @@ package compare
 import (
 	"math"
 	"math/rand/v2"
-	"slices"
 	"time"
 )
 
@@ -36,7 +35,6 @@ func scheduleOf(seed uint64) schedule {
 	if a.oneIn(4) {
 		end = a.addFault(end+time.Second+a.upTo(5*time.Second), home)
 	}
-	a.avoidPartialSync()
 	// After a restore, etcd holds up calls with an older simple token, for as long as luck has it.
 	if a.tokens != simpleTokens && a.oneIn(8) {
 		a.addRestore(end + 3*time.Second)
@@ -70,15 +68,6 @@ func (a *author) addFault(at time.Duration, on role) time.Duration {
 		a.add(step{at: from, lasts: fault.end() + time.Second - from, action: changePassword})
 	}
 	return fault.end()
-}
-
-// avoidPartialSync keeps etcd from a panic that only virtual time has. If one pass syncs some watchers and not
-// others, etcd resets a ticker to the time that the pass took, which is zero. A pass leaves a watcher that is
-// over 1,000 revisions behind, which one flood cannot cause, or a compacted one whose stream is full.
-func (a *author) avoidPartialSync() {
-	if a.does(slowLink) && a.does(flood) {
-		a.steps = slices.DeleteFunc(a.steps, func(s step) bool { return s.action == compact })
-	}
 }
 
 func (a *author) addRestore(at time.Duration) {

@@ -55,7 +55,7 @@ func each[Case ~string](t *testing.T, cases []Case, test func(*testing.T, Case))
 	}
 }
 
-// long leaves a test out of `make test`, to `make test-all`.
+// long leaves a test out of `make test`, to `make test-load`.
 func long(t *testing.T) {
 	t.Helper()
 	if testing.Short() {

@@ -31,10 +31,10 @@ const (
 	clientsPerCore = 1250
 )
 
-// TestFleet runs password clients, each with its own health and one stream, against three
+// TestLoadFleet runs password clients, each with its own health and one stream, against three
 // members with finite CPU. $FLEET sets how many. After each fault all must be served again,
 // and the load must fall back to what it was.
-func TestFleet(t *testing.T) {
+func TestLoadFleet(t *testing.T) {
 	if testing.Short() {
 		t.Skip("too long for -short")
 	}
