@@ -3,6 +3,7 @@ package clientcompat
 import (
 	"context"
 	"reflect"
+	"sync"
 	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -92,4 +93,35 @@ func (c *Conn) Watch(ctx context.Context, login bool, opts []grpc.CallOption) (s
 		c.logins.Add(1)
 	}
 	return stream, loggedIn, err
+}
+
+// Stream opens a stream, after a login if that is asked for and the client has a password.
+//
+// etcd's client logs in if it has a password when the stream is opened. So streams take turns to set
+// that field, and a login gives up its turn as soon as the field has been read.
+func (c *Conn) Stream(ctx context.Context, login bool, desc *grpc.StreamDesc, method string, opts []grpc.CallOption) (grpc.ClientStream, error) {
+	select {
+	case c.turn <- struct{}{}:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	endTurn := sync.OnceFunc(func() { <-c.turn })
+	defer endTurn()
+	c.dialled.Username, c.dialled.Password = "", ""
+	if login {
+		c.dialled.Username, c.dialled.Password = c.original.Username, c.original.Password
+		c.dialled.Auth = announcedAuth{clientv3.NewAuthFromAuthClient(pb.NewAuthClient(c.ClientConn), nil), endTurn}
+	}
+	return c.NewStream(ctx, desc, method, opts...)
+}
+
+// announcedAuth calls announce before each login.
+type announcedAuth struct {
+	clientv3.Auth
+	announce func()
+}
+
+func (a announcedAuth) Authenticate(ctx context.Context, name, password string) (*clientv3.AuthenticateResponse, error) {
+	a.announce()
+	return a.Auth.Authenticate(ctx, name, password)
 }

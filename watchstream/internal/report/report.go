@@ -89,6 +89,16 @@ func (r *Reporter) Unread(key string, age time.Duration, events, others int) {
 	})
 }
 
+// MemberUnwell logs that the member at endpoint has a symptom that lasts.
+func (r *Reporter) MemberUnwell(endpoint, symptom string) {
+	r.log.Post(func() { r.logger.Warn("member is unwell", zap.String("endpoint", endpoint), zap.String("symptom", symptom)) })
+}
+
+// MemberRecovered logs that the member at endpoint is well again.
+func (r *Reporter) MemberRecovered(endpoint string) {
+	r.log.Post(func() { r.logger.Info("member has recovered", zap.String("endpoint", endpoint)) })
+}
+
 // Close waits a little for what has been reported, and drops the rest.
 func (r *Reporter) Close() {
 	r.log.Close(handlerGrace)

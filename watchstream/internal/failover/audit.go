@@ -1,0 +1,221 @@
+package failover
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// auditor looks for proof that the cluster has lost history that the client's streams have seen. A
+// restore breaks every connection, so one audit serves all streams and all the connections that are up.
+type auditor struct {
+	monitor *monitor
+
+	mu sync.Mutex
+	// cleared is the newest connection that needs no audit.
+	cleared health.ID
+	// running is nil unless the auditor is making requests, and is closed when it has finished.
+	running  chan struct{}
+	baseline baseline
+	// next is the earliest time for routine work, or zero before the first stream has connected.
+	next  time.Time
+	retry backoff.Backoff
+}
+
+// baseline is a lower bound on a cluster's raft index minus its revision. An entry makes at most one
+// revision, so that difference never falls. A restore keeps the revision and starts the index again.
+type baseline struct {
+	// taken is set once there has been a try. clusterID is 0 if the server would not say.
+	taken     bool
+	clusterID uint64
+	surplus   int64
+}
+
+// witness is a stream, with the history that it had before an audit's first request.
+type witness struct {
+	*seat
+	wire.History
+}
+
+// witnesses returns the streams that have seen anything, the one with the highest revision first.
+func (a *auditor) witnesses() (all []witness) {
+	for _, s := range a.monitor.allSeats() {
+		if h := s.stream.Status().History; h.ClusterID != 0 {
+			all = append(all, witness{s, h})
+		}
+	}
+	slices.SortFunc(all, func(a, b witness) int { return cmp.Compare(b.Revision, a.Revision) })
+	return all
+}
+
+// await has c audited if it is new. It waits for that for a bounded time, after which the audit goes on
+// by itself.
+func (a *auditor) await(ctx context.Context, c *connection) {
+	ctx, cancel := context.WithTimeout(ctx, a.monitor.timeout)
+	defer cancel()
+	for done := a.begin(c); done != nil; done = a.begin(c) {
+		select {
+		case <-done:
+		case <-ctx.Done():
+			a.monitor.ring()
+			return
+		case <-c.ctx.Done():
+			return
+		}
+	}
+}
+
+// begin returns nil if c needs no audit, and otherwise a channel after whose closing to ask again.
+func (a *auditor) begin(c *connection) <-chan struct{} {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if c.ID <= a.cleared {
+		return nil
+	}
+	if a.running == nil {
+		a.run(func() { a.auditNew(c) })
+	}
+	return a.running
+}
+
+// run starts work, which is then the only one. mu must be held.
+func (a *auditor) run(work func()) {
+	done := make(chan struct{})
+	a.running = done
+	a.monitor.goroutines.Go(func() {
+		work()
+		a.locked(func() { a.running = nil })
+		close(done)
+	})
+}
+
+func (a *auditor) locked(f func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	f()
+}
+
+// auditNew keeps trying while c is up, since a restored cluster may have no leader for a while.
+func (a *auditor) auditNew(c *connection) {
+	newest := c.ID
+	for _, up := range a.monitor.view.Load().conns {
+		newest = max(newest, up.ID)
+	}
+	ctx, cancel := a.monitor.checkContext(c)
+	defer cancel()
+	witnesses := a.witnesses()
+	retry := backoff.Backoff{First: a.monitor.timeout / 8, Limit: a.monitor.timeout}
+	for len(witnesses) > 0 && passing(a.audit(ctx, c, witnesses, true)) {
+		retry.Sleep(ctx)
+		if v := a.monitor.view.Load(); ctx.Err() != nil || slices.Contains(v.Outdone, c.ID) {
+			return // the streams go elsewhere, and are audited there
+		}
+	}
+	// The baseline may be of a history that was lost without proof. Watches that begin from now on must
+	// not be ended on its account.
+	a.locked(func() { a.cleared, a.baseline, a.next = newest, baseline{}, time.Time{} })
+}
+
+// step starts the routine work that is due: taking a baseline, and looking for a restore that broke no
+// connection of ours because a proxy is in between.
+func (a *auditor) step(seats []*seat, v *view) {
+	var working, doubtful *connection
+	for _, s := range seats {
+		if r := &s.record; r.Connected && r.History.ClusterID != 0 && r.Advice.Trouble == nil {
+			working = cmp.Or(working, v.conn(r.Member))
+			if !r.Server.TrueRevisions || r.Head < r.Revision {
+				doubtful = cmp.Or(doubtful, v.conn(r.Member))
+			}
+		}
+	}
+	timeout := a.monitor.timeout
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	switch {
+	case working == nil || a.running != nil:
+	case working.ID > a.cleared:
+		a.run(func() { a.auditNew(working) })
+	case a.next.IsZero(): // a short watch costs no baseline
+		a.next, a.retry = time.Now().Add(timeout/2), backoff.Backoff{First: 10 * timeout, Limit: 30 * timeout}
+	case time.Now().Before(a.next):
+	case !a.baseline.taken:
+		a.run(func() { a.routine(working, a.takeBaseline) })
+	case doubtful != nil:
+		a.run(func() {
+			a.routine(doubtful, func(ctx context.Context, c *connection, w []witness) error { return a.audit(ctx, c, w, false) })
+		})
+	}
+}
+
+// routine backs off after an error, since etcd may log each refusal.
+func (a *auditor) routine(c *connection, work func(context.Context, *connection, []witness) error) {
+	ctx, cancel := a.monitor.checkContext(c)
+	defer cancel()
+	var err error
+	if witnesses := a.witnesses(); len(witnesses) > 0 {
+		err = work(ctx, c, witnesses)
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if err != nil {
+		a.next = time.Now().Add(a.retry.Next())
+		return
+	}
+	a.next = time.Now().Add(5 * a.monitor.timeout)
+	a.retry.Reset()
+}
+
+// takeBaseline reads the index first. The revision can only have grown since, which lowers the result.
+func (a *auditor) takeBaseline(ctx context.Context, c *connection, witnesses []witness) error {
+	ctx, cancel := context.WithTimeout(ctx, a.monitor.timeout)
+	defer cancel()
+	var read *pb.ResponseHeader
+	status, err := witnesses[0].status(ctx, c)
+	if err == nil {
+		read, err = witnesses[0].read(ctx, c)
+	}
+	if passing(err) {
+		return err
+	}
+	b := baseline{taken: true}
+	if err == nil && sameMember(status.GetHeader(), read) && status.GetRaftAppliedIndex() > 0 {
+		b.clusterID, b.surplus = read.GetClusterId(), int64(status.GetRaftAppliedIndex())-read.GetRevision()
+	}
+	a.locked(func() { a.baseline = b })
+	return nil
+}
+
+func sameMember(a, b *pb.ResponseHeader) bool {
+	return a.GetMemberId() != 0 && a.GetMemberId() == b.GetMemberId() && a.GetClusterId() == b.GetClusterId()
+}
+
+// audit tells the witnesses if their history is lost. It wants the proof twice, because some releases of
+// etcd can serve one stale read. It returns the error of a request that failed.
+func (a *auditor) audit(ctx context.Context, c *connection, witnesses []witness, thorough bool) error {
+	ctx, cancel := context.WithTimeout(ctx, a.monitor.timeout)
+	defer cancel()
+	p := inquiry{conn: c, witnesses: witnesses, thorough: thorough}
+	a.locked(func() { p.baseline = a.baseline })
+	var err error
+	for range 2 {
+		if err = p.prove(ctx); !errors.Is(err, wire.ErrClusterChanged) {
+			return err
+		}
+	}
+	for _, w := range witnesses {
+		if w.ClusterID == p.clusterID {
+			w.stream.RolledBack(w.History, err)
+		}
+	}
+	a.locked(func() { a.baseline, a.next = baseline{}, time.Time{} })
+	return nil
+}
