@@ -6,13 +6,13 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // ErrClusterChanged ends the watches of a cluster that was restored to an earlier revision, or
 // replaced by another at the same address. The revisions that they delivered mean nothing in the new
 // history: read the keys again, and watch from that read. Test for it with [errors.Is].
-var ErrClusterChanged = health.ErrClusterChanged
+var ErrClusterChanged = wire.ErrClusterChanged
 
 var (
 	errNilClient    = errors.New("watchstream: the client is nil: pass the result of clientv3.New")

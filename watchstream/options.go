@@ -33,6 +33,7 @@ type settings struct {
 	sharedPrefixes []string
 	share          bool
 	checkpoints    bool
+	standby        bool
 	onStateChange  func(report.Change)
 }
 
@@ -52,6 +53,9 @@ func newSettings(opts []Option) (settings, error) {
 	}
 	if s.checkpoints && s.timing.CursorRefresh == 0 {
 		return s, errors.New("watchstream: WithCheckpoints needs the refresh that WithCursorRefresh(0) turns off: leave one of them out")
+	}
+	if s.standby && s.timing.StallTimeout == 0 {
+		return s, errors.New("watchstream: WithStandby needs the checks that WithStallTimeout(0) turns off: leave one of them out")
 	}
 	return s, clientcompat.Supported()
 }
@@ -100,6 +104,18 @@ func WithCursorRefresh(d time.Duration) Option {
 	return func(s *settings) error {
 		s.timing.CursorRefresh = d
 		return checkInterval("WithCursorRefresh", d)
+	}
+}
+
+// WithStandby keeps every watch open on two members, and delivers each event from whichever has it first.
+// A fault of one member then delays no event, where otherwise it takes a few seconds to move.
+//
+// It doubles the watchers on etcd and the bytes received. With one member it does nothing. It needs the
+// checks that [WithStallTimeout] sets the pace of, and so has no effect on [NewFromWatchClient].
+func WithStandby() Option {
+	return func(s *settings) error {
+		s.standby = true
+		return nil
 	}
 }
 

@@ -59,7 +59,7 @@ type Stats struct {
 func (w *Watcher) Stats() Stats {
 	streams, c := w.pool.Counters()
 	backlog, peak := w.hub.Backlog()
-	members, unwell := w.pool.Members.Survey(), 0
+	members, unwell := w.members.Survey(), 0
 	for _, m := range members {
 		if m.Symptom != health.None {
 			unwell++
@@ -68,7 +68,7 @@ func (w *Watcher) Stats() Stats {
 	return Stats{
 		Watches:          c.Watches,
 		PausedWatches:    c.Paused,
-		Feeds:            c.Feeds,
+		Feeds:            c.Watchers,
 		Streams:          c.Streams,
 		StalledStreams:   streams.Stalled,
 		Members:          len(members),

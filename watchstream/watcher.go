@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
+	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
-	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/members"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
@@ -30,7 +30,8 @@ type Watcher struct {
 	broken    error
 	maxSend   int
 	hub       *delivery.Hub
-	pool      *driver.Pool
+	pool      *core.Pool
+	members   *members.Client
 	engines   delivery.Engines
 	reporter  *report.Reporter
 	closeOnce sync.Once
@@ -90,13 +91,14 @@ func newWatcher(s settings, reach *members.Client) *Watcher {
 	reporter := report.New(s.logger, s.onStateChange)
 	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget})
 	engines := engine.Config{
-		Share: s.share, Checkpoints: s.checkpoints, Slice: delivery.Slice, Rest: hub.Rest, PrefixDenied: reporter.PrefixDenied,
+		Share: s.share, Standby: s.standby, Checkpoints: s.checkpoints, PrefixDenied: reporter.PrefixDenied,
+		ProbePeriod: s.timing.StallTimeout * 5 / 2, RefreshPeriod: s.timing.CursorRefresh,
 	}
 	for _, prefix := range s.sharedPrefixes {
 		engines.SharedPrefixes = append(engines.SharedPrefixes, wire.Spec{Key: prefix, End: clientv3.GetPrefixRangeEnd(prefix)})
 	}
-	pool := driver.NewPool(hub, driver.Config{Engines: engines, Members: reach, Reporter: reporter})
-	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, engines: pool.Engine, reporter: reporter}
+	pool := core.NewPool(hub, core.Config{Engines: engines, Router: members.Router{Client: reach}, Reporter: reporter})
+	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, members: reach, engines: pool.Engine, reporter: reporter}
 }
 
 var stockWatcher = reflect.TypeOf(clientv3.NewWatchFromWatchClient(nil, nil))
@@ -127,7 +129,7 @@ func (w *Watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 	if err != nil {
 		return delivery.Ended(err)
 	}
-	return w.hub.Watch(ctx, w.engines, driver.GroupKey(ctx), req)
+	return w.hub.Watch(ctx, w.engines, core.GroupKey(ctx), req)
 }
 
 func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watch, error) {
@@ -152,7 +154,7 @@ func (w *Watcher) RequestProgress(ctx context.Context) error {
 	if w.hub.Closed() {
 		return errClosed
 	}
-	if group := driver.GroupKey(ctx); !w.hub.RequestPrivateProgress(ctx, group) {
+	if group := core.GroupKey(ctx); !w.hub.RequestPrivateProgress(ctx, group) {
 		w.pool.RequestProgress(group)
 	}
 	return w.broken

@@ -7,8 +7,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
+	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
-	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 )
 
@@ -22,6 +22,8 @@ type WatchInfo struct {
 	// Member is the address of the member that serves the watch, or "" if there is none
 	// or it is not known.
 	Member string
+	// StandbyMember is that of the second member that serves it under [WithStandby], or "" if there is none.
+	StandbyMember string
 	// Revision is how far the watch has got: every event up to it has been read or is in the
 	// backlog. It is 0 while that is not known.
 	Revision int64
@@ -49,7 +51,8 @@ func (w *Watcher) Watches() iter.Seq[WatchInfo] {
 	return func(yield func(WatchInfo) bool) {
 		for st := range w.hub.Watches() {
 			if !yield(WatchInfo{
-				Key: st.Spec.Key, RangeEnd: st.Spec.End, State: stageStates[st.Stage], Member: st.Addr, Revision: st.Revision,
+				Key: st.Spec.Key, RangeEnd: st.Spec.End, State: stageStates[st.Stage], Revision: st.Revision,
+				Member: st.Addr, StandbyMember: st.StandbyAddr,
 				BacklogEvents: st.Events, BacklogBytes: st.Bytes, OldestUnread: st.Age,
 			}) {
 				return
@@ -59,7 +62,7 @@ func (w *Watcher) Watches() iter.Seq[WatchInfo] {
 }
 
 func init() {
-	bridge.PoolOf = func(w clientv3.Watcher) *driver.Pool { return w.(*Watcher).pool }
+	bridge.PoolOf = func(w clientv3.Watcher) *core.Pool { return w.(*Watcher).pool }
 	bridge.SourceOf = func(watcher clientv3.Watcher) delivery.Source {
 		w := watcher.(*Watcher)
 		return delivery.Source{Hub: w.hub, Engines: w.engines, Broken: w.broken, MaxSend: w.maxSend}

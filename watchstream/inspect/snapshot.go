@@ -14,6 +14,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/members"
 )
 
 // stuckAfter is how long a response may wait before its watch counts as stuck. Any consumer
@@ -81,7 +82,7 @@ func takeSnapshot(ctx context.Context, w *watchstream.Watcher, q query) (snapsho
 	s := snapshot{Members: []member{}, Totals: totals{
 		ServerWatches: stats.Feeds, BacklogBytes: stats.BacklogBytes, OldestUnread: stats.OldestUnread.Seconds(),
 	}}
-	for _, c := range pool.Members.Survey() {
+	for _, c := range pool.Router.(members.Router).Survey() {
 		s.Members = append(s.Members, member{
 			Endpoint: text(c.Endpoint), Health: healthNames[c.Symptom], Avoided: c.Avoided,
 			Revision: c.Revision, RoundTrip: c.RoundTrip.Seconds(),
@@ -109,7 +110,7 @@ func (s *snapshot) listStreams(all []engine.Summary, limit int) {
 			state = watchstream.Connected.String()
 		}
 		s.Streams = append(s.Streams, stream{
-			Member: text(st.Addr), State: state, Role: st.Role, Watches: st.Watches, ServerWatches: st.Feeds, Revision: st.Revision,
+			Member: text(st.Addr), State: state, Role: st.Role, Watches: st.Watches, ServerWatches: st.Watchers, Revision: st.Revision,
 		})
 	}
 }

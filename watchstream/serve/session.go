@@ -10,8 +10,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
-	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -66,7 +66,7 @@ func newSession(s *Server, stream pb.Watch_WatchServer) *session {
 		bell: make(chan struct{}, 1), asked: make(chan struct{}, 1), failure: make(chan error, 1), over: make(chan struct{}), received: make(chan struct{}),
 	}
 	ctx := upstreamContext(stream.Context())
-	c.outlet = delivery.NewOutlet[watch](ctx, s.source, driver.GroupKey(ctx), c.ring)
+	c.outlet = delivery.NewOutlet[watch](ctx, s.source, core.GroupKey(ctx), c.ring)
 	s.quota.streams.Add(1)
 	return c
 }

@@ -4,13 +4,13 @@ package bridge
 import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
-	"github.com/watchstream/etcdwatch/watchstream/internal/driver"
 )
 
 // PoolOf returns the streams of w, which must be a *watchstream.Watcher, and through them its
 // members. Package watchstream sets it.
-var PoolOf func(w clientv3.Watcher) *driver.Pool
+var PoolOf func(w clientv3.Watcher) *core.Pool
 
 // SourceOf returns what a server needs to make watches through w. Package watchstream sets it.
 var SourceOf func(w clientv3.Watcher) delivery.Source

@@ -33,6 +33,14 @@ func (l *List[T, P]) Empty() bool { return l.head == nil }
 // Front returns the oldest element, or nil.
 func (l *List[T, P]) Front() P { return l.head }
 
+// After returns the element behind n, which must be on this list, or nil if n is the last.
+func (l *List[T, P]) After(n P) P {
+	if next := P(n.links().next); next != l.head {
+		return next
+	}
+	return nil
+}
+
 // Push appends n, which must be on no list.
 func (l *List[T, P]) Push(n P) {
 	if l.head == nil {

@@ -15,15 +15,40 @@ func (l *WalkList[T, P]) Remove(n P) { l.walks.Remove(&l.List, n) }
 // their turn comes.
 func (l *WalkList[T, P]) All() iter.Seq[P] { return l.walks.All(&l.List) }
 
+// Walk begins a loop like that of All, which the caller takes one element at a time. It must be taken
+// to its end.
+func (l *WalkList[T, P]) Walk() *Walk[T, P] { return l.walks.begin(&l.List) }
+
 // Walks keeps track of the loops that are running over some lists, so that those lists may
 // change meanwhile. Many lists can share one, which saves each a word over a [WalkList].
 // Elements must be taken off those lists only through [Walks.Remove].
-type Walks[T any, P Node[T]] struct{ first *walk[T] }
+type Walks[T any, P Node[T]] struct{ first *Walk[T, P] }
 
-// walk is what one loop has left: the elements from next to last, or none if next is nil.
-type walk[T any] struct {
+// Walk is what one loop has left: the elements from next to last, or none if next is nil.
+type Walk[T any, P Node[T]] struct {
+	walks      *Walks[T, P]
 	next, last *T
-	other      *walk[T]
+	other      *Walk[T, P]
+}
+
+func (ws *Walks[T, P]) begin(l *List[T, P]) *Walk[T, P] {
+	w := &Walk[T, P]{walks: ws, other: ws.first}
+	if l.head != nil {
+		w.next, w.last = l.head, l.head.links().prev
+	}
+	ws.first = w
+	return w
+}
+
+// Next returns the next element, or nil at the end. After that it must not be called again.
+func (w *Walk[T, P]) Next() P {
+	n := P(w.next)
+	if n == nil {
+		w.walks.forget(w)
+		return nil
+	}
+	w.step(n.links().next)
+	return n
 }
 
 // Remove takes out n, which must be on l.
@@ -38,7 +63,7 @@ func (ws *Walks[T, P]) Remove(l *List[T, P], n P) {
 	l.Remove(n)
 }
 
-func (w *walk[T]) step(to *T) {
+func (w *Walk[T, P]) step(to *T) {
 	if w.next == w.last {
 		to = nil
 	}
@@ -52,23 +77,21 @@ func (ws *Walks[T, P]) All(l *List[T, P]) iter.Seq[P] {
 		if l.head == nil {
 			return
 		}
-		last := l.head.links().prev
-		if last == l.head { // the usual case, which needs no record
+		if l.head.links().prev == l.head { // the usual case, which needs no record
 			yield(l.head)
 			return
 		}
-		w := &walk[T]{next: l.head, last: last, other: ws.first}
-		ws.first = w
-		defer ws.forget(w)
-		for n := P(w.next); n != nil; n = w.next {
-			if w.step(n.links().next); !yield(n) {
+		w := ws.begin(l)
+		for n := w.Next(); n != nil; n = w.Next() {
+			if !yield(n) {
+				ws.forget(w)
 				return
 			}
 		}
 	}
 }
 
-func (ws *Walks[T, P]) forget(w *walk[T]) {
+func (ws *Walks[T, P]) forget(w *Walk[T, P]) {
 	at := &ws.first
 	for *at != w {
 		at = &(*at).other

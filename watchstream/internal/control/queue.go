@@ -28,12 +28,19 @@ type Counters struct {
 // has read the cancels before the mark.
 type Mark uint64
 
+// Cancel is a request to free a watcher's id. If Sweep is set, the id is free already, and is first to
+// be created again: that makes etcd let go of the responses that it still holds for it.
+type Cancel struct {
+	ID    int64
+	Sweep bool
+}
+
 // Queue holds the requests that wait for a stream's sender. Putting one on it never
 // blocks. It is not safe for concurrent use.
 type Queue[C any, P collection.Node[C]] struct {
 	counters *Counters
 	creates  collection.List[C, P]
-	cancels  collection.FIFO[int64]
+	cancels  collection.FIFO[Cancel]
 	// Counts of cancels: known to be read, followed by a create, and sent.
 	// read <= marked <= sent <= read+Window
 	read, marked, sent Mark
@@ -59,9 +66,9 @@ func (q *Queue[C, P]) Remove(c P) {
 	q.counters.Depth--
 }
 
-// Cancel queues a cancel of the server's watch id.
-func (q *Queue[C, P]) Cancel(id int64) {
-	q.cancels.Push(id)
+// Cancel queues a cancel.
+func (q *Queue[C, P]) Cancel(c Cancel) {
+	q.cancels.Push(c)
 	q.grew()
 }
 
@@ -71,7 +78,7 @@ func (q *Queue[C, P]) CancelReady() bool {
 }
 
 // TakeCancel removes the oldest cancel, to send it. [Queue.CancelReady] must hold.
-func (q *Queue[C, P]) TakeCancel() int64 {
+func (q *Queue[C, P]) TakeCancel() Cancel {
 	q.sent++
 	q.counters.Depth--
 	q.counters.CancelsSent++

@@ -15,7 +15,7 @@ func TestOnlyAWindowOfCancelsIsInFlight(t *testing.T) {
 	var counters control.Counters
 	q := control.New[create](&counters)
 	for id := range int64(1000) {
-		q.Cancel(id)
+		q.Cancel(control.Cancel{ID: id})
 	}
 	take := func(while func() bool) (n int) {
 		for ; while(); n++ {

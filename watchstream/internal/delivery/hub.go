@@ -81,11 +81,11 @@ func (h *Hub) subscribe(ctx context.Context, engines Engines, group string, wt *
 	}
 	isNew = h.enter(done, wt)
 	wt.engine = engines(ctx, group)
-	wt.engine.Subscribe(&wt.subscriber, wt, req.Spec, req.Revision)
 	if private != nil {
-		wt.subscriber.KeepProgressPrivate()
+		wt.audience = &private.audience
 		private.watch.Store(wt)
 	}
+	wt.engine.Subscribe(&wt.subscriber, wt, req.Spec, req.Revision)
 	return wt.scope, isNew
 }
 

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -33,11 +34,13 @@ type fanOut struct {
 	channels []clientv3.WatchChan
 }
 
-func (f *fanOut) Start(s *engine.Stream) engine.Driver { f.stream = s; return f }
-func (f *fanOut) Idle()                                {}
-func (f *fanOut) Wake()                                {}
-func (f *fanOut) Established()                         {}
-func (f *fanOut) Stop(error)                           {}
+func (f *fanOut) Start(s *engine.Stream, _ engine.Driver) engine.Driver { f.stream = s; return f }
+func (f *fanOut) Idle()                                                 {}
+func (f *fanOut) Wake()                                                 {}
+func (f *fanOut) Connected() string                                     { return "" }
+func (f *fanOut) TickIn(time.Duration)                                  {}
+func (f *fanOut) Turn(time.Duration) time.Duration                      { return 0 }
+func (f *fanOut) Stop(error)                                            {}
 
 // newFanOut opens a watch for each context.
 func newFanOut(t *testing.T, budget int64, contexts []context.Context) *fanOut {
@@ -47,7 +50,7 @@ func newFanOut(t *testing.T, budget int64, contexts []context.Context) *fanOut {
 	f := &fanOut{Hub: NewHub(Config{Reporter: reporter, Budget: budget}), logs: logs, revision: 1, channels: make([]clientv3.WatchChan, len(contexts))}
 	t.Cleanup(f.Close)
 	f.lanes.bulk = make([]lane, 4) // whatever the number of cores
-	f.config = engine.Config{Share: true, Slice: Slice, Rest: f.Rest}
+	f.config = engine.Config{Share: true, Jobs: engine.Jobs{Slice: 1 << 30}}
 	e := engine.New(&f.config, f)
 	engines := func(context.Context, string) *engine.Engine { return e }
 
@@ -154,7 +157,7 @@ func TestALargeFanOutKeepsEachWatchInOrderWhileOthersAreCancelled(t *testing.T) 
 func TestErrandsThatPileUpAreRunInOrderForEachWatch(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFanOut(t, 0, sameContext(t, stride+maxExpress))
-		f.config.Slice = math.MaxInt
+		f.config.Jobs.Slice = math.MaxInt
 		var want []int64
 		f.locked(func() {
 			for range 20 {
@@ -188,7 +191,7 @@ func TestAReceiverWaitsUntilTheLanesHaveCaughtUpWithIt(t *testing.T) {
 	const twins = 1024
 	synctest.Test(t, func(t *testing.T) {
 		f := newFanOut(t, 1, sameContext(t, twins)) // a spent budget keeps the copies small
-		f.config.Slice = math.MaxInt
+		f.config.Jobs.Slice = math.MaxInt
 		f.lanes.bulk = f.lanes.bulk[:1]
 		f.locked(func() { f.write(16 * maxBulkWeight / twins) })
 		var weight int

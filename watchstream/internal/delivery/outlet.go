@@ -45,6 +45,7 @@ type Outlet[T any] struct {
 	// question is the owner's number for the progress that it waits for, or 0.
 	// call is the engine's number for the same.
 	question, call uint64
+	audience       engine.Audience
 	headerOnly     *batch.Batch // the latest without events, which taps share
 
 	// mu guards what follows. It may be taken under the hub's mutex.
@@ -121,7 +122,7 @@ func (o *Outlet[T]) Open(t *Tap[T], spec wire.Spec, revision int64) bool {
 	t.outlet = o
 	o.engine.Subscribe(&t.subscriber, t, spec, revision)
 	if o.question != 0 {
-		t.subscriber.AwaitProgress(o.call)
+		o.engine.RequestProgress(&o.audience)
 	}
 	return true
 }
@@ -155,7 +156,7 @@ func (o *Outlet[T]) Ask(question uint64) {
 	defer o.source.Hub.Unlock()
 	if question == 0 || o.taps.Empty() {
 		o.question = 0
-	} else if call := o.engine.RequestProgress(); question != o.question {
+	} else if call := o.engine.RequestProgress(&o.audience); question != o.question {
 		o.question, o.call = question, call
 	}
 }

@@ -3,11 +3,14 @@ package delivery
 import (
 	"context"
 	"sync/atomic"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 )
 
 // private is the watch that was opened with a context from [WithPrivateProgress].
 type private struct {
-	watch atomic.Pointer[watch]
+	watch    atomic.Pointer[watch]
+	audience engine.Audience
 }
 
 type privateKey struct{}
@@ -39,7 +42,7 @@ func (h *Hub) RequestPrivateProgress(ctx context.Context, group string) bool {
 	h.Lock()
 	defer h.Unlock()
 	if wt := p.watch.Load(); wt != nil && wt.scope.hub == h {
-		wt.engine.RequestProgressFor(&wt.subscriber)
+		wt.engine.RequestProgress(wt.audience)
 	}
 	return true
 }

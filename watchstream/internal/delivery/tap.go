@@ -36,6 +36,9 @@ type Tap[T any] struct {
 	unread  Unread
 }
 
+// Audience implements [engine.Sink].
+func (t *Tap[T]) Audience() *engine.Audience { return &t.outlet.audience }
+
 // Open implements [engine.Sink].
 func (t *Tap[T]) Open(h wire.Header) {
 	t.outlet.put(Notice[T]{Tap: t, Kind: Opened, Batch: t.outlet.headed(h)})
@@ -65,7 +68,7 @@ func (t *Tap[T]) Progress(h wire.Header, answers uint64) bool {
 	}
 }
 
-// Checkpoint implements [engine.CheckpointSink]. A watch with unread events has no need of one.
+// Checkpoint implements [engine.Sink]. A watch with unread events has no need of one.
 func (t *Tap[T]) Checkpoint(h wire.Header) {
 	if t.outlet.unreadOf(t, 0).Events == 0 && !t.Full() {
 		t.Progress(h, 0)

@@ -21,6 +21,7 @@ type watch struct {
 	mailbox                 mailbox
 	engine                  *engine.Engine
 	scope                   *scope
+	audience                *engine.Audience
 	// call is nil once the Watch call has been allowed to return.
 	call *call
 	// endedSpec is what it watched, once the engine has ended it and no longer knows.
@@ -65,6 +66,9 @@ func (wt *watch) close() {
 	wt.release()
 }
 
+// Audience implements [engine.Sink].
+func (wt *watch) Audience() *engine.Audience { return wt.audience }
+
 // Open implements [engine.Sink].
 func (wt *watch) Open(h wire.Header) {
 	if wt.call.createdNotify {
@@ -97,7 +101,7 @@ func (wt *watch) Progress(header wire.Header, _ uint64) bool {
 	return true
 }
 
-// Checkpoint implements [engine.CheckpointSink]. A watch with anything unread gets none, so they cannot pile up.
+// Checkpoint implements [engine.Sink]. A watch with anything unread gets none, so they cannot pile up.
 func (wt *watch) Checkpoint(header wire.Header) {
 	if !wt.busy() && wt.mailbox.empty() {
 		wt.scope.hub.send(errand{watch: wt, batch: &batch.Batch{Header: header}})

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"errors"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -9,10 +8,6 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
-
-// maxTokenRefusals is how many new streams are tried for a watch whose token is refused. It applies to
-// a client without a password, for which a new stream may bring no new token.
-const maxTokenRefusals = 3
 
 // idPolicy is what a server does with the ids that we choose.
 type idPolicy uint8
@@ -23,166 +18,199 @@ const (
 	ignored // as by etcd 3.3
 )
 
-// repeats reports whether r cannot be the answer to c, which makes it a duplicate of an earlier
-// answer.
-func (conn *connection) repeats(r *pb.WatchResponse, c create) bool {
-	return !wire.Refused(r) && (conn.byID.Get(r.WatchId) != nil || (conn.ids == echoed && c.id != r.WatchId))
+// repeats reports whether r cannot be the answer to c, which makes it a duplicate of an earlier answer.
+func (s *Stream) repeats(r *pb.WatchResponse, c *create) bool {
+	return !wire.Refused(r) && (s.byID.Get(r.WatchId) != nil || (s.ids == echoed && c.id != r.WatchId))
 }
 
 // answered takes the answer to the oldest create in flight.
 func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
-	conn := &s.conn
-	if conn.inflight.Len() == 0 || conn.repeats(r, conn.inflight.Front()) {
+	if s.inflight.Len() == 0 || s.repeats(r, s.inflight.First()) {
 		return
 	}
-	c := s.takeCreate()
-	conn.answers++
+	c := s.inflight.Pop()
+	s.answers++
 	s.queue.Acknowledge(c.mark)
-	if conn.dialect == wire.Unknown {
-		s.establish(r)
+	if c.source != nil && c.source.feed == nil {
+		s.unwantedCreates--
 	}
-	s.sawAnswer(c.round, h.Revision)
+	if !s.connected {
+		s.connect(r)
+	}
+	s.sawRevision(c.round, h.Revision)
 
-	if c.purpose == probe {
-		conn.probeLogged = conn.dialect == wire.OldEtcd && wire.ProbeMetAuth(r)
-	}
-	if c.purpose == probe && c.feed != nil {
-		s.engine.requeue(c.feed, measured)
-		c.feed = nil
-	}
-	f := c.feed
-	if f == nil {
-		f = &feed{stream: s} // if the server makes this watch, it is cancelled like any other that nobody wants
-	}
-	if wire.Refused(r) {
-		s.demote(f)
-		s.refused(f, c, r.CancelReason, h)
-		return
-	}
-	if conn.ids == untested && c.id != 0 {
-		conn.ids = ignored
-		if c.id == r.WatchId {
-			conn.ids = echoed
-		}
-	}
-	f.id = r.WatchId
-	s.created(f, c, h)
-	s.seatPassengers(c.feed != nil && conn.ids == echoed, h)
-	if f.size == 0 && f.state == live {
-		conn.progress.need = due // on progress, older feeds board it, or else it is dropped
-	}
-}
-
-// takeCreate removes the oldest create in flight. Its feed is in the state gone until the caller gives
-// it another.
-func (s *Stream) takeCreate() create {
-	c := s.conn.inflight.Pop()
-	if c.feed != nil {
-		c.feed.state = gone
-		s.conn.creating--
-	}
-	return c
-}
-
-func (s *Stream) establish(r *pb.WatchResponse) {
-	s.conn.dialect = wire.DialectOf(r)
-	s.engine.dialect = s.conn.dialect
-	s.conn.progress.round = s.engine.progressCalls
-	s.driver.Established()
-}
-
-func (s *Stream) refused(f *feed, c create, reason string, h wire.Header) {
-	e := s.engine
-	if c.purpose == barrier && reason == wire.DuplicateIDReason {
-		if f.size > 0 {
-			s.join(f, s.primaryOf(f.spec), h)
-		}
-		s.seatPassengers(true, h)
-		return
-	}
-	if f.size == 0 && f.origin != forPrefix && !s.conn.hasPassenger() {
-		return
-	}
-	ending := cancellation(h, reason)
 	switch {
-	case wire.StaleToken(ending.Err) && (s.retired() || e.config.HasPassword || e.tokenRefusals < maxTokenRefusals):
-		if !s.retired() { // a stream keeps the token that it was opened with
-			e.lapse(s)
-		}
-		e.requeue(f, watched)
-		for s.conn.hasPassenger() {
-			e.requeue(s.takeCreate().feed, watched)
-		}
-	case c.purpose == barrier && !wire.Denied(ending.Err):
-		// This may be a refusal of the duplicate id, in words that we do not know. An ordinary create
-		// will tell.
-		s.conn.noBarriers = true
-		e.requeue(f, measured)
+	case !wire.Refused(r):
+		s.created(&c, r.WatchId, h)
+	case c.purpose == probe:
+		s.server.QuietProbes = wire.CapabilitiesOf(r).QuietProbes
+		s.createEach(c.waiting)
+	case c.purpose == barrier && r.CancelReason == wire.DuplicateIDReason:
+		s.joinEach(c.waiting, s.byID.Get(c.id), h)
 	default:
-		if errors.Is(ending.Err, rpctypes.ErrPermissionDenied) {
-			s.deny(f)
+		s.refused(&c, cancellation(h, r.CancelReason))
+	}
+}
+
+func (s *Stream) connect(answer *pb.WatchResponse) {
+	e := s.engine
+	s.connected, s.stalled, s.server = true, false, wire.CapabilitiesOf(answer)
+	e.server, e.failed = s.server, false
+	s.progress.round = e.progressCalls
+	s.addr, s.untilProbe = s.driver.Connected(), e.config.probePeriod()
+	s.scheduleTick()
+}
+
+// joinEach has the sources that waited for a create join target, or else be created themselves.
+func (s *Stream) joinEach(waiting []*source, target *source, h wire.Header) {
+	for _, src := range waiting {
+		if src.feed != nil {
+			s.join(src, target, h)
 		}
-		e.endAll(f, ending)
 	}
-	s.seatPassengers(false, h)
+	s.createEach(waiting)
 }
 
-func (s *Stream) created(f *feed, c create, h wire.Header) {
-	e := s.engine
-	s.conn.byID.Set(f.id, f)
-	s.conn.live.Push(f)
-	s.conn.feeds++
-	e.config.Counters.Feeds++
-	f.state, f.createdAt = live, h.Revision
-	cursor := f.from
-	switch {
-	case f.size == 0 && f.origin != forPrefix:
-		e.drop(f)
-		return
-	case c.purpose == fromCursor:
-	case f.from != now && h.Revision > f.from: // it asked for the present, but would miss revisions: ask again from its cursor
-		s.cancel(f)
-		f.createdAt = never
-		e.requeue(f, measured)
-		return
-	case h.Revision > 0:
-		f.from, cursor = now, h.Revision
-	case c.head > 0:
-		// Some releases of kine, which serves etcd's API from SQL, give no revision here. Starting from
-		// an earlier one loses nothing.
-		cursor = c.head
+// createEach queues again those of the sources that are still waiting, each for a watcher of its own.
+func (s *Stream) createEach(waiting []*source) {
+	for _, src := range waiting {
+		if src.feed != nil {
+			s.askFromCursor(src)
+		}
 	}
-	if s.open(f, h); s.failure != nil {
-		return
-	}
-	f.cursor = cursor
-	p := &s.conn.progress
-	p.reached, p.oldest = min(p.reached, f.cursor), min(cmp.Or(p.oldest, f.cursor), f.cursor)
-	if (f.cursor < f.createdAt && (s.shares() || s != e.live)) || (f.hasRiders() && f.subscribers.Empty()) {
-		s.conn.progress.need = due // without progress, a quiet feed is not seen to catch up, and riders do not move
-	}
-	if s.withholdsCheckpoints() {
-		e.unload(f)
-	}
-	s.settle(f)
 }
 
-// open tells the subscribers of f that the server has permitted it at the revision in h.
-func (s *Stream) open(f *feed, h wire.Header) {
+// askFromCursor replaces src, now that the stream has shown how far behind its feed is.
+func (s *Stream) askFromCursor(src *source) {
+	if src.feed.start == fresh {
+		src.feed.start = measured
+	}
+	s.engine.replace(src)
+}
+
+func (s *Stream) refused(c *create, why Ending) {
 	e := s.engine
-	e.tokenRefusals = 0
-	e.permitted(f.spec)
-	s.walkWithRiders(f, func(sub *Subscriber) {
-		sub.cursor = sub.position() // keep it, as the feed's cursor is about to be set, and a member that lags can lower it
-		if !sub.opened {
-			sub.opened = true
-			if sub.cursor == now && h.Revision > 0 {
-				sub.cursor = h.Revision
+	var wanted []*source
+	for _, src := range append(c.waiting, c.source) {
+		if src != nil && src.feed != nil {
+			src.state = waiting // the server has nothing to cancel
+			wanted = append(wanted, src)
+		}
+	}
+	if len(wanted) > 0 && wire.StaleToken(why.Err) {
+		if retry := s.tokenRefused(); retry {
+			for _, src := range wanted {
+				e.replace(src)
 			}
-			sub.sink.Open(h)
+			return
 		}
-		if sub.progressCalls < e.progressCalls {
-			s.owe()
+	}
+	if c.purpose == barrier && !wire.Denied(why.Err) {
+		s.server.Barriers = false // it may have refused the duplicate id, in words that we do not know
+	}
+	if src := c.source; src != nil && src.feed != nil {
+		if src.feed.isPrefix() && errors.Is(why.Err, rpctypes.ErrPermissionDenied) {
+			s.denyPrefix(src.feed.spec.Key)
 		}
-	})
+		e.fail(src, why, everyone)
+	}
+	s.createEach(c.waiting)
+}
+
+// created takes the news that the server has made a watcher for c.
+func (s *Stream) created(c *create, id int64, h wire.Header) {
+	if s.ids == untested && c.id != 0 {
+		s.ids = ignored
+		if c.id == id {
+			s.ids = echoed
+		}
+	}
+	src := c.source
+	if src == nil {
+		src = &source{stream: s}
+	}
+	src.id = id
+	s.byID.Set(id, src)
+	switch {
+	case c.purpose == sweep:
+		src.state = sweeping // its cancel has been sent
+	case src.feed == nil:
+		s.cancel(src)
+	default:
+		s.watch(src, c, h)
+	}
+	if s.ids == echoed {
+		s.joinEach(c.waiting, src, h)
+	} else {
+		s.createEach(c.waiting)
+	}
+	switch {
+	case src.feed == nil:
+	case src.feed.unused(): // a shared prefix, which synced feeds join when progress comes
+		s.progress.need = due
+	default:
+		s.settle(src)
+	}
+}
+
+// watch puts src, which the server has just made, to work for its feed.
+func (s *Stream) watch(src *source, c *create, h wire.Header) {
+	e, f := s.engine, src.feed
+	src.state, src.createdAt = watching, h.Revision
+	s.countWatchers(+1)
+	e.tokenRefusals = 0
+	e.permitted(&f.spec)
+	switch {
+	case c.purpose == fromCursor:
+	case h.Revision > 0:
+		src.cursor = h.Revision
+	case c.head > 0:
+		// Some releases of kine give no revision here. Starting from an earlier one loses nothing.
+		src.cursor = c.head
+	}
+	if f.cursor != now && src.cursor > f.cursor { // it would miss the revisions between
+		s.askFromCursor(src)
+		return
+	}
+	if !f.opened {
+		e.open(f, h, src.cursor)
+	} else if e.progressCalls > 0 {
+		s.askAgain() // for subscribers that had no source when progress was asked for
+	}
+	if s.role != catchUp && f.start != refill {
+		f.start = current
+	}
+	src.advance(src.cursor)
+	s.progress.reached = min(s.progress.reached, src.cursor)
+	if !src.synced {
+		s.progress.need = due // nothing else shows that a quiet source has caught up
+	}
+	if f.cursor > s.head {
+		s.unshare(src)
+	}
+}
+
+// open tells the subscribers of f that the server has permitted it at the revision in h, and that its
+// events follow cursor. That may be below the feed's: the subscribers have their own.
+func (e *Engine) open(f *feed, h wire.Header, cursor int64) {
+	f.opened, f.cursor = true, cursor
+	if !f.isPrefix() {
+		e.post(f, news{kind: opened, header: h})
+	}
+}
+
+// RejectOversized ends with err the watches whose create in flight may have the given size, and reports
+// whether there is such a create. Call it just before [Stream.Disconnect].
+func (s *Stream) RejectOversized(size int, err error) (found bool) {
+	for n := range s.inflight.Len() {
+		c := s.inflight.At(n)
+		if c.source == nil || size <= c.keyBytes || size > c.keyBytes+wire.CreateOverhead {
+			continue
+		}
+		found = true
+		if c.source.feed != nil && s.role != closed {
+			s.engine.fail(c.source, Ending{Err: err}, everyone)
+		}
+	}
+	return found
 }

@@ -2,24 +2,19 @@ package engine_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
+const refreshPeriod = 5 * time.Second
+
 // The simulator checks that checkpoints follow events and never go back.
 
-type checkpointSink struct {
-	rigSink
-	checkpoints []int64
-}
-
-func (s *checkpointSink) Checkpoint(h wire.Header) { s.checkpoints = append(s.checkpoints, h.Revision) }
-
-func (r *rig) watchWithCheckpoints(key string) *checkpointSink {
-	s := &checkpointSink{rigSink: rigSink{rig: r}}
-	r.Subscribe(&s.sub, s, wire.Spec{Key: key, ProgressNotify: true}, 0)
+func (r *rig) watchWithCheckpoints(key string) *rigSink {
+	s := r.subscribe(wire.Spec{Key: key, ProgressNotify: true}, 0)
 	r.serve()
 	return s
 }
@@ -27,11 +22,12 @@ func (r *rig) watchWithCheckpoints(key string) *checkpointSink {
 func TestEachRefreshGivesOneCheckpointAndNoFurtherRequest(t *testing.T) {
 	run := func(checkpoints bool) (sent []wire.Request, got []int64) {
 		r := newRig(t)
+		r.config.RefreshPeriod = refreshPeriod
 		r.config.Checkpoints = checkpoints
 		sink, s := r.watchWithCheckpoints("quiet"), r.streams[0]
 		for _, writes := range []int64{0, 5, 0} {
 			r.revision += writes
-			s.Refresh()
+			s.Tick(refreshPeriod)
 			for requests := s.Take(nil); len(requests) > 0; requests = s.Take(nil) {
 				sent = append(sent, requests...)
 				for _, req := range requests {
@@ -52,22 +48,24 @@ func TestEachRefreshGivesOneCheckpointAndNoFurtherRequest(t *testing.T) {
 
 func TestCheckpointsGoOnWhileEtcdWithholdsProgress(t *testing.T) {
 	r := newRig(t)
+	r.config.RefreshPeriod = refreshPeriod
 	r.config.SharedPrefixes = []wire.Spec{{Key: "k", End: "l"}}
 	r.config.Checkpoints = true
 	r.subscribe(wire.Spec{Key: "k", End: "l"}, 0)
 	r.serve()
-	rider, s := r.watchWithCheckpoints("k/quiet"), r.streams[0]
+	part, s := r.watchWithCheckpoints("k/quiet"), r.streams[0]
 	s.deliver(r.write("k"))
 	for range 2 {
 		r.write("elsewhere")
-		s.Refresh()
+		s.Tick(refreshPeriod)
 		r.serve()
 	}
-	require.Equal(t, []int64{rigStart + 1}, rider.checkpoints, "as far as its host's events have shown")
+	require.Equal(t, []int64{rigStart + 1}, part.checkpoints, "as far as the prefix's events have shown")
 }
 
-func TestARiderGetsItsOwnWatchOnAServerThatAllowsNoCheckpoints(t *testing.T) {
+func TestAPartOfASharedPrefixGetsItsOwnWatchOnAServerThatAllowsNoCheckpoints(t *testing.T) {
 	r := newRig(t)
+	r.config.RefreshPeriod = refreshPeriod
 	r.config.SharedPrefixes = []wire.Spec{{Key: "k", End: "l"}}
 	r.config.Checkpoints = true
 	r.subscribe(wire.Spec{Key: "k", End: "l"}, 0)
@@ -77,9 +75,9 @@ func TestARiderGetsItsOwnWatchOnAServerThatAllowsNoCheckpoints(t *testing.T) {
 	require.NotContains(t, s.ids, "k/quiet")
 
 	s.Disconnect()
+	s = r.streams[1]
 	s.Take(nil)
 	s.refuse("mvcc: watcher range is empty") // as an old etcd answers the probe
-	clear(s.taken)
 	r.serve()
 	require.Contains(t, r.streams[len(r.streams)-1].ids, "k/quiet")
 }

@@ -1,30 +1,11 @@
-// Package engine is the state machine behind a Watcher. It has no goroutines, I/O
-// or clock: calls and responses go in, and requests and deliveries come out.
-//
-// These words are used throughout:
-//
-// A [Subscriber] is one Watch call, and its [Sink] takes its responses. A feed is a set of subscribers
-// that ask for the same thing, which makes them twins. A feed is one watch on the server, unless it is
-// a rider: one that takes its events from the feed of a shared prefix, its host. A [Stream] is the
-// feeds that share a gRPC stream.
-//
-// A cursor is the last revision that a subscriber or a feed has no further need of. Opening, sharing,
-// pausing and resuming are all the same step: attach a subscriber to a feed at a cursor.
-//
-// A probe is a create request that every server refuses. It shows that the stream works, and the
-// store's revision. A visit is a call of [Stream.Probe] or [Stream.Refresh], about every 5 s. Counting
-// visits is how the engine measures long times.
-//
-// All engines that share a [Config] must be called under one mutex. They call their [Host], [Driver]
-// and [Sink] under it too, so those must neither block nor call back. A pass, which is a loop over
-// many feeds or subscribers, releases the mutex from time to time: see Config.Rest.
 package engine
 
 import (
 	"slices"
+	"time"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -32,40 +13,42 @@ import (
 type Config struct {
 	// Share lets identical watches use one feed.
 	Share bool
-	// SharedPrefixes are ranges, widest first. While any watch lies inside one, the engine keeps a feed
-	// for the whole of it. PrefixDenied is called with each that the user turns out not to be allowed
-	// to read.
+	// SharedPrefixes are ranges, widest first. The watches inside one are served from a feed for the
+	// whole of it. PrefixDenied is called with each that the user turns out not to be allowed to read.
 	SharedPrefixes []wire.Spec
 	PrefixDenied   func(prefix string)
-	// HasPassword says that every new stream logs in afresh, so that a refused
-	// token is always worth another stream.
+	// Standby gives every feed a second source, on another member.
+	Standby bool
+	// HasPassword says that a new stream can log in afresh, so that a refused token is always worth
+	// another stream.
 	HasPassword bool
-	// Checkpoints has each [Stream.Refresh] end with a notice to the subscribers that asked for periodic progress.
-	Checkpoints bool
-
 	// MaxEventSize is the size above which an event ends its watch, or 0 for no limit.
 	MaxEventSize int
-	// Rest releases the mutex for a moment. A pass calls it each time it has dealt with Slice
-	// subscribers or feeds.
-	Slice int
-	Rest  func()
 
+	// ProbePeriod is the time between two probes of a stream, and RefreshPeriod that between two
+	// refreshes of its cursors. Zero turns either off.
+	ProbePeriod, RefreshPeriod time.Duration
+	// Checkpoints has each refresh end with a notice to the subscribers that asked for periodic progress.
+	Checkpoints bool
+
+	Jobs     Jobs
 	Counters Counters
-	steps    int // since the mutex was last taken
 }
 
 // Counters is what the engines have done, and what they hold now.
 type Counters struct {
 	control.Counters
-	Watches, Paused, Feeds, Streams int
-	Pauses                          uint64
+	// Watchers counts the sources that a server has.
+	Watches, Paused, Watchers, Streams int
+	Pauses                             uint64
 }
 
 // Host runs an engine's streams.
 type Host interface {
-	// Start begins to connect a new stream.
-	Start(*Stream) Driver
-	// Idle says that the engine has no subscriber and no stream left.
+	// Start begins to connect a new stream. If apartFrom is not nil, it must be on another member than
+	// the stream of that driver.
+	Start(s *Stream, apartFrom Driver) Driver
+	// Idle says that the engine has no subscriber and no stream left, and is not to be used again.
 	Idle()
 }
 
@@ -75,22 +58,28 @@ type Engine struct {
 	host    Host
 	watches int
 
-	// live and catchUp take all new feeds, and are nil until they are needed. The other
-	// streams are retired: they keep their feeds until those are handed over.
-	live, catchUp *Stream
-	streams       []*Stream
-	// dialect is that of the latest connection.
-	dialect wire.Dialect
-	// tokenRefusals counts the streams retired since a create last succeeded.
+	// streams has those that are not closed, oldest first.
+	streams []*Stream
+	// server is that of the stream that connected last.
+	server wire.Capabilities
+	// failed is set from when a stream fails for good until another connects.
+	failed bool
+	// tokenRefusals counts the streams whose token was refused since a create last succeeded.
 	tokenRefusals int
+	// standbyWait is how long it is until a standby that has failed is tried again.
+	standbyWait time.Duration
 
+	// unsent has the feeds for which nothing has been sent, by unsentKey.
+	unsent collection.Table[uint64, *feed]
 	pauses pauses
-	// history is the cluster, and the highest revision seen of it, that the cursors refer to.
-	history health.History
+
+	timeline timeline
 	// readableKey is the key of a watch that the server permitted.
 	readableKey string
 
-	// progressCalls counts calls of RequestProgress.
+	// callers is the audience of the subscribers that name none. progressCalls counts the calls of
+	// RequestProgress for all audiences.
+	callers       Audience
 	progressCalls uint64
 	// untrustedProgress is the highest revision passed on from a server whose progress may overtake
 	// events. Such progress moves no cursor, but later notices must not go below it.
@@ -105,14 +94,21 @@ func New(config *Config, host Host) *Engine {
 // Subscribe starts sub from the given revision, or from the present if that is 0. Its responses go to
 // sink until it ends or is cancelled.
 func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision int64) {
-	*sub = Subscriber{sink: sink, cursor: now, progressCalls: e.progressCalls}
+	*sub = Subscriber{sink: sink, cursor: now, progressCall: e.progressCalls}
 	if revision != 0 {
 		// A negative revision is left for the server to refuse, because some callers identify the server
 		// by how it does.
 		sub.cursor = max(revision, -1) - 1
 	}
 	e.count(+1)
-	e.feedFor(spec, sub.cursor).attach(sub)
+	wanted := feed{spec: spec, cursor: sub.cursor, era: e.timeline.era}
+	if twin := e.unsentTwin(&wanted); twin != nil {
+		twin.attach(sub)
+	} else {
+		f := new(wanted)
+		f.attach(sub)
+		e.begin(f)
+	}
 	e.flush()
 }
 
@@ -122,15 +118,16 @@ func (e *Engine) Cancel(sub *Subscriber) {
 	if f == nil {
 		return
 	}
-	onServer := f.state == creating || f.state == live
-	if carrier := f.carrier(); carrier.size == 1 {
-		carrier.sweep = noSweep // the stock client would send this cancel too, so it needs no sweep
+	if f.size > 1 || !f.onServer() {
+		e.config.Counters.CancelsCoalesced++
+	}
+	if supplier := f.supplier(); supplier.size == 1 {
+		for src := range supplier.allSources() {
+			src.needsSweep = false // the stock client would send this cancel too, and no more
+		}
 	}
 	e.move(sub, nil)
 	e.count(-1)
-	if !onServer || f.size > 0 {
-		e.config.Counters.CancelsCoalesced++
-	}
 	e.flush()
 }
 
@@ -139,39 +136,36 @@ func (e *Engine) count(watches int) {
 	e.config.Counters.Watches += watches
 }
 
-func (e *Engine) end(sub *Subscriber, ending Ending) {
-	ending.Spec = &sub.feed.spec
-	e.move(sub, nil)
-	if !sub.heir {
-		e.count(-1)
-	}
-	sub.sink.End(ending)
-}
-
-func (e *Engine) endAll(f *feed, ending Ending) {
-	e.unload(f)
-	for f.size > 0 {
-		e.end(f.subscribers.Front(), ending)
-		e.pace()
-	}
-}
-
-// flush is the last step of every exported method. It resumes paused feeds, wakes senders that have
-// work, and stops streams that have none.
+// flush is the last step of every exported method.
 func (e *Engine) flush() {
-	e.config.steps = 0
-	e.admitRefills(false)
-	for i := len(e.streams) - 1; i >= 0; i-- { // a stream that stops takes itself out
-		e.streams[i].flush()
+	e.tidy()
+	e.config.Jobs.runNew()
+}
+
+// tidy acts on what the last step has changed. It resumes paused feeds, opens the streams that are
+// missing, closes those that have no use, and wakes the senders that have work.
+func (e *Engine) tidy() {
+	e.admitRefills()
+	for i := len(e.streams) - 1; i >= 0; i-- {
+		if i < len(e.streams) { // a stream that closes takes itself out, and maybe its standby
+			e.streams[i].tidy()
+		}
 	}
 	if e.watches == 0 {
 		e.host.Idle()
+		return
+	}
+	e.startStandby()
+	// Without a stream, a rollback would go unnoticed while every watch is paused.
+	if e.pauses.count > 0 && len(e.streams) == 0 && !e.failed {
+		e.start(live, nil)
 	}
 }
 
-// forget removes a stream that has stopped.
-func (e *Engine) forget(s *Stream) {
-	e.retire(s)
-	e.streams = slices.DeleteFunc(e.streams, func(other *Stream) bool { return other == s })
-	e.config.Counters.Streams--
+// streamIn returns the oldest stream that has the role, or nil.
+func (e *Engine) streamIn(r role) *Stream {
+	if i := slices.IndexFunc(e.streams, func(s *Stream) bool { return s.role == r }); i >= 0 {
+		return e.streams[i]
+	}
+	return nil
 }

@@ -1,127 +1,110 @@
 package engine
 
 import (
-	"hash/maphash"
-	"math"
+	"iter"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// feedState says which list a feed is on. A feed goes from unsent through creating to live, and from
-// any state to gone. If it still has subscribers then, it is queued to begin again.
-type feedState uint8
-
-const (
-	gone     feedState = iota
-	unsent             // on the control queue
-	creating           // on connection.inflight, where it stays if its subscribers leave
-	live               // on connection.live
-	riding             // on the deck of a host, and has no stream of its own
-	parked             // on pauses.parked: it holds one paused subscriber and has no stream
-)
-
-// origin is why a feed is being created, which decides where and how.
-type origin uint8
-
-const (
-	watched   origin = iota // a Watch call asked for it
-	forPrefix               // the engine keeps it for a shared prefix
-	measured                // as watched, but the server has since shown how far behind it is
-	displaced               // it was live, and must begin again on whichever stream suits it
-	resumed                 // it was on the live stream when that broke, and stays there
-	refill                  // it continues after a pause
-	newRefill               // a refill that has yet to deliver, and so counts against maxRefills
-)
-
-// never is createdAt for a feed that the server has yet to make.
-const never = math.MaxInt64
-
+// feed is a range and the subscribers that want it.
 type feed struct {
-	collection.Links[feed]
 	spec        wire.Spec
-	stream      *Stream
-	subscribers collection.WalkList[Subscriber, *Subscriber]
-	// deck is its host's if it is a rider, its own if it has riders, and otherwise nil.
-	deck *deck
-
-	id int64
-	// from is the cursor that the feed was asked to start after, or now.
-	from int64
-	// cursor equals from until the feed is live. After that, every event up to it has been delivered,
-	// and every later one is still to come.
+	subscribers collection.List[Subscriber, *Subscriber]
+	// sources are on different streams. The older comes first, and the second is nil if the first is.
+	sources [2]*source
+	// cursor is the revision up to which every event has been posted to the outbox. A new source
+	// starts there.
 	cursor int64
-	// createdAt is the store's revision when the server made the watch.
-	createdAt int64
-	// progressBefore is how many progress requests were sent before the create.
-	progressBefore uint64
+	// outbox is nil unless there is news that some subscriber has yet to be told.
+	outbox *outbox
+	// prefix is set on the feed of a shared prefix, and on each of its parts.
+	prefix *sharedPrefix
 
-	size   int32 // the number of its subscribers and of its riders' subscribers
-	state  feedState
-	origin origin
-	sweep  sweepState
-	// fragments is set on a refill of events that are large enough to be worth them.
-	fragments bool
-	// restarts counts how often in a row it was restarted near the present for fear of a skip: see
-	// proxyMaySkip.
+	size  int32 // the number of its subscribers, or of those of its parts
+	state feedState
+	start feedStart
+	// era is that of the timeline which its cursor belongs to.
+	era uint16
+	// opened is set once a server has permitted it.
+	opened bool
+	// joinable is set while it is in Engine.unsent.
+	joinable bool
+	// refused is set if a second source has failed, and no other is to be tried until a stream's review.
+	refused bool
+	// holdsSlot is set on a refill until its first batch: see maxRefills.
+	holdsSlot bool
+	// largeEvents is set on a paused feed whose refill is worth asking for in fragments.
+	largeEvents bool
+	// restarts counts how often in a row it was restarted near the present: see [Stream.maySkip].
 	restarts uint8
 }
 
-type feedList = collection.WalkList[feed, *feed]
+// feedState says where a feed's events come from. Only an active feed has sources.
+type feedState uint8
 
-// Feeds are indexed by a hash of their spec, which takes a fifth of the memory. Every lookup compares
-// the spec too, so a collision only loses a chance to share.
-var seed = maphash.MakeSeed()
+const (
+	active  feedState = iota
+	paused            // it holds one subscriber, whose sink has refused a batch
+	part              // it takes its events from the feed of a shared prefix
+	merging           // another feed is adopting its subscribers
+	ending            // its subscribers are being ended. It is active again if some are not.
+	gone              // it has no subscriber left
+)
 
-func hash(s wire.Spec) uint64 { return maphash.Comparable(seed, s) }
+// feedStart says how a feed's next source is to be created.
+type feedStart uint8
 
-func (f *feed) unsentKey() uint64 { return hash(f.spec) + uint64(f.from) }
+const (
+	// A fresh feed may join another, or wait for a probe to show how far behind it is.
+	fresh feedStart = iota
+	// A measured feed has tried that. It gets its own watcher, on the stream that its cursor suits.
+	measured
+	// A refill continues after a pause, on the catch-up stream.
+	refill
+	// A current feed has been on the live stream or has caught up, and belongs there from now on.
+	current
+)
 
-// feedFor returns a feed that will start after from. Subscribers that ask for the same thing before
-// its create is sent get the same feed, since they would send the same request.
-func (e *Engine) feedFor(spec wire.Spec, from int64) *feed {
-	wish := feed{spec: spec, from: from, cursor: from, createdAt: never}
-	s := e.home(&wish)
-	if twin := s.unsentTwin(&wish); twin != nil {
-		return twin
+// told returns the revision up to which all subscribers of f have been given every event.
+func (f *feed) told() int64 {
+	switch {
+	case f.outbox != nil:
+		return f.outbox.told
+	case f.state == part:
+		return max(f.cursor, f.prefix.feed.told())
+	default:
+		return f.cursor
 	}
-	f := new(feed)
-	*f = wish
-	s.enqueue(f)
+}
+
+// supplier returns the feed whose sources bring the events of f: that of its shared prefix, or f itself.
+func (f *feed) supplier() *feed {
+	if f.state == part {
+		return f.prefix.feed
+	}
 	return f
 }
 
-func (s *Stream) unsentTwin(f *feed) *feed {
-	if s.engine.config.Share {
-		if twin := s.unsent.Get(f.unsentKey()); twin != nil && twin.spec == f.spec && twin.from == f.from {
-			return twin
+// allSources yields the sources that f has when the loop starts.
+func (f *feed) allSources() iter.Seq[*source] {
+	return func(yield func(*source) bool) {
+		for _, src := range f.sources {
+			if src == nil || !yield(src) {
+				return
+			}
 		}
 	}
-	return nil
 }
 
-// enqueue puts f, which is on no list, on the stream's control queue.
-func (s *Stream) enqueue(f *feed) {
-	if f.stream != nil {
-		f.stream.watches -= int(f.size)
-	}
-	s.watches += int(f.size)
-	f.stream, f.state, s.idleVisits = s, unsent, 0
-	if s.engine.config.Share && f.sweep != sweeping {
-		s.unsent.Set(f.unsentKey(), f)
-	}
-	s.queue.Create(f)
-}
-
-// dequeue undoes enqueue.
-func (s *Stream) dequeue(f *feed) {
-	s.queue.Remove(f)
-	f.state = gone
-	if s.engine.config.Share {
-		if key := f.unsentKey(); s.unsent.Get(key) == f {
-			s.unsent.Delete(key)
+// onServer reports whether a server has, or is about to have, a watcher for f.
+func (f *feed) onServer() bool {
+	for src := range f.allSources() {
+		if src.stream.role != closed && (src.state == creating || src.state == watching) {
+			return true
 		}
 	}
+	return false
 }
 
 func (f *feed) attach(sub *Subscriber) {
@@ -132,111 +115,57 @@ func (f *feed) attach(sub *Subscriber) {
 
 func (f *feed) grow(n int32) {
 	f.size += n
-	if f.state == riding {
-		f.deck.host.grow(n)
+	if f.state == part {
+		f.prefix.feed.grow(n)
 	}
-	if f.stream != nil {
-		f.stream.watches += int(n)
+	for src := range f.allSources() {
+		src.stream.watches += int(n)
 	}
 }
 
-// move takes sub to another feed, or to none if that is nil. A feed is dropped with its
-// last subscriber.
+// move takes sub to another feed, or to none if that is nil.
 func (e *Engine) move(sub *Subscriber, to *feed) {
 	f := sub.feed
 	sub.cursor, sub.feed = sub.position(), nil
+	if o := f.outbox; o != nil && o.next == sub {
+		o.next = f.subscribers.After(sub)
+	}
 	f.subscribers.Remove(sub)
 	f.grow(-1)
 	if to != nil {
 		to.attach(sub)
 	}
-	host := f.carrier()
-	if f.size == 0 {
-		e.drop(f)
-	} else if f.subscribers.Empty() {
-		f.stream.disinherit(f)
-		f.stream.conn.progress.need = due // if it is a second feed of its prefix, its riders are to leave
-	}
-	if host != f && host.size == 0 {
-		e.drop(host)
-	}
+	e.removeIfUnused(f)
 }
 
-func (e *Engine) drop(f *feed) {
-	s := f.stream
-	e.freeSlot(f)
-	switch f.state {
-	case unsent:
-		s.dequeue(f)
-	case creating:
-		s.demote(f) // the cancel waits for the answer, which brings the id
-	case live:
-		s.cancel(f)
-	case riding:
-		f.alight()
-	case parked:
-		e.unpark(f)
-	case gone:
-	}
+// unused reports whether f has no subscriber, and no news that could bring it one.
+func (f *feed) unused() bool {
+	return f.outbox == nil && f.subscribers.Empty() && !(f.isPrefix() && f.prefix.hasParts())
 }
 
-// cancel ends a live feed on the server. Its id stays known until the server says that it is free.
-func (s *Stream) cancel(f *feed) {
-	s.unlist(f)
-	s.queue.Cancel(f.id)
-	if f.size > 0 { // it will begin again under another id
-		left := &feed{spec: f.spec, id: f.id, sweep: f.sweep}
-		if f.origin == newRefill {
-			left.sweep = needsSweep
-		}
-		s.conn.byID.Set(f.id, left)
-	}
-}
-
-// unlist makes a live feed gone, and sends nothing.
-func (s *Stream) unlist(f *feed) {
-	s.demote(f)
-	s.conn.live.Remove(f)
-	delete(s.conn.fragments, f.id)
-	s.conn.feeds--
-	s.engine.config.Counters.Feeds--
-	f.state = gone
-	s.disinherit(f)
-}
-
-// requeue has f, which is gone, begin again at the lowest cursor of its subscribers. They stay
-// attached to it, so this takes no longer for a million of them than for a few.
-func (e *Engine) requeue(f *feed, why origin) {
-	switch {
-	case f.size == 0:
-	case f.stream != nil && f.stream.failure != nil:
-		f.stream.abandon(f)
-	case f.cursor == now && !f.hasRiders() && f.subscribers.Front().opened:
-		e.endAll(f, Ending{Err: errNoCursor})
-	default:
-		if f.origin == refill && !f.catchingUp() {
-			f.origin = watched
-		}
-		f.origin = max(f.origin, why)
-		e.restart(f)
-	}
-}
-
-func (e *Engine) restart(f *feed) {
-	if int(f.size) <= e.config.Slice { // few enough to check, and they may all be ahead of the feed's cursor
-		lowest := int64(math.MaxInt64)
-		for sub := range f.everyone() {
-			lowest = min(lowest, sub.position())
-		}
-		f.cursor = lowest
-	}
-	f.from, f.createdAt, f.sweep = f.cursor, never, noSweep
-	s := e.home(f)
-	twin := s.unsentTwin(f)
-	if twin == nil || f.size > 1 || f.hasRiders() || (twin.origin >= refill) != (f.origin >= refill) {
-		s.enqueue(f)
+func (e *Engine) removeIfUnused(f *feed) {
+	if !f.unused() {
 		return
 	}
-	twin.origin = max(twin.origin, min(f.origin, refill))
-	e.move(f.subscribers.Front(), twin)
+	e.dropSources(f)
+	e.forgetUnsent(f)
+	e.freeSlot(f)
+	switch f.state {
+	case paused:
+		e.countPaused(-1)
+	case part:
+		whole := f.prefix.feed
+		f.leavePrefix()
+		e.removeIfUnused(whole)
+	default:
+	}
+	f.state = gone
+}
+
+// end ends the subscribers of f whose position is at or below upTo. Any others then get a new source.
+func (e *Engine) end(f *feed, why Ending, upTo int64) {
+	e.dropSources(f)
+	e.forgetUnsent(f)
+	f.state = ending
+	e.post(f, news{kind: ended, ending: &why, upTo: upTo})
 }

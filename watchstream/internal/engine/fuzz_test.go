@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"testing"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -20,7 +21,8 @@ func FuzzResponses(f *testing.F) {
 	f.Add([]byte(handshake + "\x07\x01\x02\x05\x00\x00\x00\x00\x01\x07\x03\x00\x06\x02\x04\x01\x07\x00\x00\x09\x00\x03"))
 	f.Add([]byte(handshake + "\x07\x01\x02\x05\x00\x07\x0c\x02\x07\x00\x06\x00\x07\x22\x02\x00\x00\x09\x02\x00"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		z := &fuzzer{t: t, data: data, config: engine.Config{Share: true, Slice: 2, Rest: func() {}}}
+		z := &fuzzer{t: t, data: data, config: engine.Config{Share: true, RefreshPeriod: time.Second}}
+		z.config.Jobs = engine.Jobs{Slice: 2, Wake: func() {}}
 		z.engine = engine.New(&z.config, z)
 		for len(z.data) > 0 {
 			z.step()
@@ -29,7 +31,9 @@ func FuzzResponses(f *testing.F) {
 			s.over = true
 			z.engine.Cancel(&s.sub)
 		}
-		if c := z.config.Counters; c.Watches != 0 || c.Paused != 0 || c.Feeds != 0 || c.Streams != 0 || c.Depth != 0 {
+		for z.config.Jobs.Work() { //nolint:revive // working is all there is to do
+		}
+		if c := z.config.Counters; c.Watches != 0 || c.Paused != 0 || c.Watchers != 0 || c.Streams != 0 || c.Depth != 0 {
 			t.Fatalf("left over with no watch: %+v", c)
 		}
 	})
@@ -44,11 +48,13 @@ type fuzzer struct {
 	sinks  []*orderSink
 }
 
-func (z *fuzzer) Start(s *engine.Stream) engine.Driver { z.stream = s; return z }
-func (z *fuzzer) Idle()                                {}
-func (z *fuzzer) Wake()                                {}
-func (z *fuzzer) Established()                         {}
-func (z *fuzzer) Stop(error)                           {}
+func (z *fuzzer) Start(s *engine.Stream, _ engine.Driver) engine.Driver { z.stream = s; return z }
+func (z *fuzzer) Idle()                                                 {}
+func (z *fuzzer) Wake()                                                 {}
+func (z *fuzzer) Connected() string                                     { return "" }
+func (z *fuzzer) TickIn(time.Duration)                                  {}
+func (z *fuzzer) Turn(time.Duration) time.Duration                      { return 0 }
+func (z *fuzzer) Stop(error)                                            {}
 
 // next returns a number below n from the input.
 func (z *fuzzer) next(n int) int64 {
@@ -77,15 +83,18 @@ func (z *fuzzer) step() {
 	case op == 3:
 		z.stream.Disconnect()
 	case op == 4:
-		z.engine.RequestProgress()
+		z.engine.RequestProgress(nil)
 	case op == 5:
-		z.stream.Refresh()
-		z.stream.Tick()
+		z.stream.Tick(time.Second)
+		z.config.Jobs.Work()
 	case op == 6:
 		s := z.sinks[z.next(len(z.sinks))]
 		s.refuses = false
 		z.engine.Resume(&s.sub)
 	default:
+		for z.stream.Busy() {
+			z.config.Jobs.Work()
+		}
 		z.stream.Receive(z.response())
 	}
 }
@@ -126,6 +135,9 @@ func (s *orderSink) require(ok bool, what string) {
 		s.t.Fatalf("%s, with over=%v", what, s.over)
 	}
 }
+
+func (s *orderSink) Audience() *engine.Audience { return nil }
+func (s *orderSink) Checkpoint(wire.Header)     {}
 
 func (s *orderSink) Open(wire.Header) {
 	s.require(!s.opened, "opened again")

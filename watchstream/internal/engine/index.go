@@ -7,7 +7,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// index finds the riders whose range holds a key. That takes time in proportion to the logarithm of the
+// index finds the feeds whose range holds a key. That takes time in proportion to the logarithm of the
 // number of feeds, plus the number of matches. It is a treap ordered by spec, and no two of its specs
 // are equal.
 type index struct{ root *node }
@@ -49,6 +49,18 @@ func (x *index) get(spec *wire.Spec) *feed {
 		}
 	}
 	return nil
+}
+
+// after returns the feed with the next spec, which for nil is the first. It returns nil after the last.
+func (x *index) after(spec *wire.Spec) (next *feed) {
+	for n := x.root; n != nil; {
+		if spec == nil || compareSpecs(spec, &n.feed.spec) < 0 {
+			next, n = n.feed, n.left
+		} else {
+			n = n.right
+		}
+	}
+	return next
 }
 
 func (x *index) add(f *feed) {

@@ -22,85 +22,85 @@ const (
 	minFragmentedEvent = 1 << 10
 )
 
-// pauses holds the subscribers whose sink refused a batch.
+// pauses keeps track of the subscribers whose sink has refused a batch.
 type pauses struct {
-	parked feedList
-	// ready are parked feeds whose subscriber wants to go on. Some may be gone.
+	count int
+	// ready are paused feeds whose subscriber wants to go on. Some may be gone.
 	ready collection.FIFO[*feed]
+	// slots counts the refills that have yet to deliver.
 	slots int
-	// closed is positive while the parked feeds are being ended. None may resume meanwhile.
-	closed int
 }
 
-// pause takes sub, which has refused b, off its feed, so that its twins and its stream go on
-// without it.
+// pause gives sub, which has refused b, a feed without sources. Its twins go on without it.
 func (e *Engine) pause(sub *Subscriber, b *batch.Batch) {
 	if sub.position() == now { // the server never said where the watch began
 		sub.cursor = b.Events[0].Kv.ModRevision - 1
 	}
-	f := &feed{spec: sub.feed.spec, state: parked, cursor: sub.position(), createdAt: never}
 	sample := b.Events[:min(len(b.Events), 16)]
-	f.fragments = wire.Size(sample...) >= len(sample)*minFragmentedEvent
-	e.pauses.parked.Push(f)
-	e.config.Counters.Paused++
+	e.countPaused(+1)
 	e.config.Counters.Pauses++
-	e.move(sub, f)
+	e.move(sub, &feed{
+		spec: sub.feed.spec, cursor: sub.position(), era: sub.feed.era, state: paused, start: refill, opened: true,
+		largeEvents: wire.Size(sample...) >= len(sample)*minFragmentedEvent,
+	})
 }
 
-func (e *Engine) unpark(f *feed) {
-	e.pauses.parked.Remove(f)
-	e.config.Counters.Paused--
-	f.state = gone
+func (e *Engine) countPaused(n int) {
+	e.pauses.count += n
+	e.config.Counters.Paused += n
 }
 
 // Resume says that the sink of sub has room again. If the sink had refused a batch, sub continues from
 // its cursor and Resume reports true. If it had refused only a progress notice, another is requested.
-func (e *Engine) Resume(sub *Subscriber) (paused bool) {
+func (e *Engine) Resume(sub *Subscriber) (wasPaused bool) {
 	f := sub.feed
-	switch {
-	case f == nil:
+	if f == nil {
 		return false
-	case f.state == parked:
-		paused = true
+	}
+	wasPaused = f.state == paused
+	if wasPaused {
 		e.pauses.ready.Push(f)
-	case f.carrier().state == live && sub.progressCalls < e.progressCalls:
-		f.carrier().stream.owe()
+	} else if e.owes(sub) {
+		e.askAgain()
 	}
 	e.flush()
-	return paused
+	return wasPaused
 }
 
-// admitRefills starts the refills that there is room for. justAsked says that a progress request has
-// just been sent, so that no refill can get ahead of it. Refills are always admitted then, which keeps
-// them going even if something else is why progress goes unanswered.
-func (e *Engine) admitRefills(justAsked bool) {
-	p := &e.pauses
-	if p.ready.Len() == 0 || p.closed > 0 || (!justAsked && e.catchUp != nil && e.catchUp.starvesProgress()) {
+// admitRefills is startRefills, unless refills have kept the catch-up stream from getting progress.
+func (e *Engine) admitRefills() {
+	if e.pauses.ready.Len() == 0 {
 		return
 	}
-	for p.ready.Len() > 0 && p.slots < maxRefills {
-		if f := p.ready.Pop(); f.state == parked {
-			e.unpark(f)
-			f.origin = newRefill
-			p.slots++
-			e.restart(f)
-		}
+	if s := e.streamIn(catchUp); s == nil || !s.progressDue() || s.progress.dropped <= maxDroppedProgress {
+		e.startRefills()
 	}
 }
 
-func (s *Stream) starvesProgress() bool {
-	return s.progressDue() && s.conn.progress.pause > maxDroppedProgress
+// startRefills starts as many of the refills that are ready as there are slots for.
+func (e *Engine) startRefills() {
+	p := &e.pauses
+	for p.ready.Len() > 0 && p.slots < maxRefills {
+		f := p.ready.Pop()
+		if f.state != paused {
+			continue
+		}
+		if twin := e.unsentTwin(f); twin != nil {
+			e.move(f.subscribers.Front(), twin)
+			continue
+		}
+		e.countPaused(-1)
+		p.slots++
+		f.state, f.holdsSlot = active, true
+		e.begin(f)
+	}
 }
 
-// catchingUp reports whether f is a refill that may have history left to deliver.
-func (f *feed) catchingUp() bool { return f.origin >= refill && f.cursor < f.createdAt }
-
-// freeSlot stops f counting against maxRefills. It is called when a feed gets its first batch, and
-// when it is dropped. One of the two happens to every refill, because the batch that was refused is
-// still to come.
+// freeSlot stops f counting against maxRefills. It is called when a feed gets its first batch, and when
+// it is removed. One of the two happens to every refill, because the batch that was refused is still to come.
 func (e *Engine) freeSlot(f *feed) {
-	if f.origin == newRefill {
-		f.origin = refill
+	if f.holdsSlot {
+		f.holdsSlot = false
 		e.pauses.slots--
 	}
 }
@@ -109,10 +109,24 @@ func (e *Engine) freeSlot(f *feed) {
 // It may only if that holds up no live feed and no Watch call. Waiting is worth it because the server
 // sends the rest of the catch-up regardless, and after a pause all of that would be fetched again.
 func (s *Stream) WouldPause(r *pb.WatchResponse) bool {
-	e := s.engine
-	if s != e.catchUp || s.conn.creating > e.pauses.slots || len(r.GetEvents()) == 0 {
+	if s.role != catchUp || len(r.GetEvents()) == 0 {
 		return false
 	}
-	f := s.conn.byID.Get(r.WatchId)
-	return f != nil && f.state == live && f.catchingUp() && !f.subscribers.Empty() && f.subscribers.Front().sink.Full()
+	src := s.byID.Get(r.WatchId)
+	if src == nil || src.state != watching || src.feed.start != refill || src.feed.subscribers.Empty() {
+		return false
+	}
+	return src.feed.subscribers.Front().sink.Full() && !s.holdsUpOpening()
+}
+
+// holdsUpOpening reports whether a Watch call may be waiting for an answer on s. Refills are few, so
+// this looks at few creates.
+func (s *Stream) holdsUpOpening() bool {
+	for n := range s.inflight.Len() {
+		c := s.inflight.At(n)
+		if len(c.waiting) > 0 || (c.source != nil && c.source.feed != nil && !c.source.feed.opened) {
+			return true
+		}
+	}
+	return false
 }

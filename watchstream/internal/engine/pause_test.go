@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -67,7 +68,7 @@ func TestRefillsWaitWhileTheCatchUpStreamGetsNoProgress(t *testing.T) {
 	r.serve()
 	catchUp := r.streams[1]
 	for range 50 {
-		catchUp.Tick()
+		catchUp.Tick(100 * time.Millisecond)
 		r.serve()
 	}
 

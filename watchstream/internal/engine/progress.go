@@ -1,26 +1,32 @@
 package engine
 
 import (
-	"iter"
-	"math"
+	"cmp"
+	"time"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// Three things about etcd make progress hard. It answers a progress request only if every watch on the
-// stream has caught up. Its answer does not name the request. And the answer to a later create may
+// Three things about etcd make progress hard. It answers a progress request only if every watcher on
+// the stream is synced. Its answer does not name the request. And the answer to a later create may
 // overtake it.
 //
 // The engine also requests progress for its own needs, which callers must not see. So for each answer
-// it works out which feeds the answer covers, and for which callers it is recent enough.
+// it works out which sources the answer covers, and for which callers it is recent enough.
 
 const (
-	// maxProgressPause is the most ticks between two requests that go unanswered.
-	maxProgressPause = 10
-	// feedsPerTick spaces requests out on a large stream, where each costs the server
-	// a walk over every watch under the store's lock.
-	feedsPerTick = 10_000
+	// maxProgressWait is the longest wait between two requests that go unanswered.
+	maxProgressWait = time.Second
+	// waitPerWatcher spaces requests out on a large stream, where each costs the server a walk over
+	// every watcher under the store's lock.
+	waitPerWatcher = 10 * time.Microsecond
 )
+
+// Audience is a set of subscribers that are given progress together. The zero value is ready to use.
+type Audience struct {
+	// lastCall is the number of the latest call of RequestProgress for it.
+	lastCall uint64
+}
 
 // need is how much a stream wants an answer to a progress request.
 type need uint8
@@ -32,7 +38,7 @@ const (
 )
 
 // phase is how far a round has got. A round serves all calls of RequestProgress that came before it
-// began. Only one round runs at a time.
+// began. A stream has one at a time.
 type phase uint8
 
 const (
@@ -41,20 +47,21 @@ const (
 	awaitingAnswer
 )
 
+// progress is the state of one stream's progress requests.
 type progress struct {
-	// asked counts requests. Answers come in order, but some never do, so answered
-	// is only a lower bound on the number of the request that was last answered.
+	// wanted asks for a request to be sent.
+	wanted bool
+	// asked counts requests. Answers come in order, but some never do, so answered is only a lower
+	// bound on the number of the request that was last answered.
 	asked, answered uint64
-	// reached is a revision that every live feed's cursor has reached. It may be too high while need is
-	// due.
+	// reached is a revision that every source's cursor has reached. It may be too high while need is due.
 	reached int64
-	// oldest is a revision that they have all certainly reached, or 0 if there has been no feed.
-	oldest int64
 
 	need need
-	// wait is the number of ticks until the request is repeated. pause is the wait after that, and
-	// grows.
-	wait, pause int
+	// dropped counts the requests that ticks have sent since the last answer, and wait is the time
+	// until the next.
+	dropped int
+	wait    time.Duration
 
 	phase phase
 	// round is the number of the last RequestProgress call that the latest round serves. Any answer at
@@ -63,87 +70,45 @@ type progress struct {
 	floor int64
 }
 
-func (s *Stream) askProgress() { s.conn.wantProgress, s.conn.progress.need = true, due }
-
-// hurry asks for progress at once, unless a request is already on its way or being repeated.
-func (s *Stream) hurry() {
-	if p := &s.conn.progress; s.conn.dialect == wire.Etcd && p.asked == p.answered && s.watches < feedsPerTick {
-		s.askProgress()
-	} else {
-		p.need = due
-	}
-}
-
-// sawAnswer takes the store's revision from the answer to a create, which was sent during the given
-// round, and requests progress if that was what it was waiting for.
-func (s *Stream) sawAnswer(round uint64, revision int64) {
-	switch p := &s.conn.progress; {
-	case p.phase == awaitingFloor && round == p.round:
-		p.phase, p.floor = awaitingAnswer, revision
-		s.askProgress()
-	case p.need == ifStale && revision > p.reached:
-		s.askProgress()
-	case p.need == ifStale:
-		p.need = notNeeded
-	}
-}
-
-// covers reports whether a progress answer at revision holds for the live feed f. It does not if the
-// server gave it before it had f.
-func (p *progress) covers(f *feed, revision int64) bool {
-	if revision > f.createdAt { // so the server had f when it answered
-		p.answered = max(p.answered, f.progressBefore+1)
-	}
-	return revision <= f.cursor || f.progressBefore < p.answered
-}
-
-// RequestProgress has a progress notice sent to every present subscriber. It returns the number of this call.
-func (e *Engine) RequestProgress() uint64 {
+// RequestProgress has a progress notice sent to every present subscriber of the audience, which is the
+// engine's own if it is nil. It returns the number of this call.
+func (e *Engine) RequestProgress(a *Audience) uint64 {
 	e.progressCalls++
+	cmp.Or(a, &e.callers).lastCall = e.progressCalls
 	for _, s := range e.streams {
-		switch p := &s.conn.progress; {
-		case s.conn.dialect == wire.Unknown: // the subscribers are owed it when they resume
-		case s.conn.dialect != wire.Etcd:
-			s.conn.wantProgress = true
+		switch p := &s.progress; {
+		case !s.connected: // it asks when its sources have been created
+		case !s.server.TrustedProgress:
+			p.wanted = true
 		case p.phase != noRound:
-			p.need, p.wait, p.pause = due, 0, 0
+			p.need, p.dropped, p.wait = due, 0, 0
 		default:
 			s.beginRound()
 		}
-		s.wake()
 	}
+	e.flush()
 	return e.progressCalls
 }
 
-// AwaitProgress includes sub, which has just subscribed, in an earlier call of [Engine.RequestProgress].
-func (sub *Subscriber) AwaitProgress(call uint64) { sub.progressCalls = call - 1 }
+func (e *Engine) audienceOf(sub *Subscriber) *Audience {
+	return cmp.Or(sub.sink.Audience(), &e.callers)
+}
 
-// KeepProgressPrivate leaves sub, which has just subscribed, out of [Engine.RequestProgress]. Only
-// [Engine.RequestProgressFor] reaches it.
-func (sub *Subscriber) KeepProgressPrivate() { sub.private, sub.progressCalls = true, math.MaxUint64 }
+// owes reports whether sub has yet to be given a notice that was requested for it.
+func (e *Engine) owes(sub *Subscriber) bool {
+	return sub.owed || sub.progressCall < e.audienceOf(sub).lastCall
+}
 
-// RequestProgressFor is [Engine.RequestProgress] for a subscriber whose progress is private.
-func (e *Engine) RequestProgressFor(sub *Subscriber) {
-	if sub.feed != nil {
-		sub.progressCalls = min(sub.progressCalls, e.progressCalls)
-		e.RequestProgress()
+// askAgain arranges progress for a subscriber that could not be given it when it came.
+func (e *Engine) askAgain() {
+	for _, s := range e.streams {
+		s.askAgain()
 	}
 }
 
-func (s *Stream) beginRound() {
-	p := &s.conn.progress
-	p.round, p.phase, p.floor = s.engine.progressCalls, awaitingAnswer, 0
-	if p.asked == p.answered {
-		s.askProgress()
-	} else { // a stale answer may be on its way
-		p.phase, s.conn.wantAnswer = awaitingFloor, true
-	}
-}
-
-// owe arranges progress for a subscriber that had no live feed when it was requested.
-func (s *Stream) owe() {
-	switch p := &s.conn.progress; {
-	case s.conn.dialect != wire.Etcd:
+func (s *Stream) askAgain() {
+	switch p := &s.progress; {
+	case !s.server.TrustedProgress:
 	case p.round < s.engine.progressCalls && p.phase == noRound:
 		s.beginRound()
 	default:
@@ -151,158 +116,176 @@ func (s *Stream) owe() {
 	}
 }
 
-// Refresh brings the cursors of idle feeds up to the store's revision, unseen by callers.
-func (s *Stream) Refresh() {
-	if p := &s.conn.progress; s.conn.dialect == wire.Etcd {
-		p.need = max(p.need, ifStale)
-		if s.conn.heirs.Len() > 0 { // a hand-over may be waiting for another try
-			p.need = due
-		}
-		if s.engine.config.Checkpoints {
-			s.conn.refreshes++
-		}
+func (s *Stream) beginRound() {
+	p := &s.progress
+	p.round, p.phase, p.floor = s.engine.progressCalls, awaitingAnswer, 0
+	if p.asked == p.answered {
+		p.ask()
+	} else { // a stale answer may be on its way
+		p.phase, s.wantsAnswer = awaitingFloor, true
 	}
-	s.Probe()
 }
 
-// NeedsTick reports whether the driver is to call [Stream.Tick] in about 100 ms.
-func (s *Stream) NeedsTick() bool {
-	s.conn.ticking = s.progressDue()
-	return s.conn.ticking
+func (p *progress) ask() { p.wanted, p.need = true, due }
+
+// sawRevision takes the store's revision from the answer to a create, which was sent during the given
+// round, and requests progress if that was what it was waiting for.
+func (s *Stream) sawRevision(round uint64, revision int64) {
+	switch p := &s.progress; {
+	case p.phase == awaitingFloor && round == p.round:
+		p.phase, p.floor = awaitingAnswer, revision
+		p.ask()
+	case p.need == ifStale && revision > p.reached:
+		p.ask()
+	case p.need == ifStale:
+		p.need = notNeeded
+	}
 }
 
-func (s *Stream) progressDue() bool {
-	return s.conn.progress.need == due && s.conn.dialect == wire.Etcd
+// refresh has the next answer to a create bring idle cursors up to the store's revision.
+func (s *Stream) refresh() {
+	if !s.server.TrustedProgress || s.watchers == 0 {
+		return
+	}
+	s.progress.need = max(s.progress.need, ifStale)
+	if s.engine.config.Checkpoints && s.role != standby {
+		s.refreshes++
+	}
 }
 
-// Tick repeats a progress request that may have been dropped. Call [Stream.Take] next.
-func (s *Stream) Tick() {
-	p := &s.conn.progress
+func (s *Stream) progressDue() bool { return s.progress.need == due && s.server.TrustedProgress }
+
+// repeatProgress repeats a request that may have been dropped.
+func (s *Stream) repeatProgress(elapsed time.Duration) {
+	p := &s.progress
+	p.wait = max(0, p.wait-elapsed)
 	switch {
-	case !s.progressDue():
-	case s.conn.live.Empty(): // nothing would answer, and a feed that opens asks again
-		p.need, p.pause = notNeeded, 0
-	case p.wait > 0:
-		p.wait--
+	case !s.progressDue() || p.wait > 0:
+	case s.watchers == 0: // nothing would answer, and a source that is created asks again
+		p.need, p.dropped = notNeeded, 0
 	default:
-		s.conn.wantProgress = true
-		p.wait = p.pause + s.conn.byID.Len()/feedsPerTick
-		p.pause = min(p.pause+1, maxProgressPause)
+		p.wanted = true
+		p.dropped++
+		p.wait = min(time.Duration(p.dropped)*quickTick, maxProgressWait) + time.Duration(s.watchers)*waitPerWatcher
 	}
+}
+
+// covers reports whether an answer at revision holds for src. It does not if the server gave it before
+// it had that watcher.
+func (p *progress) covers(src *source, revision int64) bool {
+	return revision > src.createdAt || revision <= src.cursor || src.askedBefore < p.answered
 }
 
 // streamProgress takes the answer to a progress request.
 func (s *Stream) streamProgress(h wire.Header) {
-	p := &s.conn.progress
+	p := &s.progress
 	if p.answered >= p.asked || h.Revision <= 0 {
 		return // nobody asked
 	}
 	p.answered++
-	if s.conn.dialect != wire.Etcd {
+	if !s.server.TrustedProgress {
 		s.passOnProgress(h)
 		return
 	}
-	round, inRound, fresh := p.round, p.phase != noRound, p.phase != awaitingFloor && h.Revision >= p.floor
-	p.reached, p.pause = h.Revision, 0
+	inRound, fresh := p.phase != noRound, p.phase != awaitingFloor && h.Revision >= p.floor
+	var serves uint64
+	if fresh {
+		serves = p.round
+	}
+	p.reached, p.dropped = h.Revision, 0
 	if inRound && !fresh {
 		p.need = due
 	} else if p.need == due {
 		p.need = notNeeded
 	}
-	coversAll := true
-	for f := range paced(s, s.conn.live.All()) {
-		if !p.covers(f, h.Revision) || s.conn.fragments[f.id] != nil {
-			p.need, coversAll = due, false
-			s.conn.wantProgress = s.conn.wantProgress || p.answered < p.asked // each answer raises the bound
-			continue
+	s.forEachSource(func(src *source) { s.applyProgress(src, h, serves) }, func() {
+		if inRound && fresh {
+			s.finishRound()
 		}
-		if fresh && round > 0 {
-			s.serveRound(f, h, round)
-		}
-		f.cursor = max(f.cursor, h.Revision)
+		s.checkpointIfDue(h)
+	})
+}
+
+// applyProgress advances src to an answer, which serves the calls of RequestProgress up to round.
+func (s *Stream) applyProgress(src *source, h wire.Header, round uint64) {
+	if src.state != watching || s.role == closed {
+		return
 	}
-	if coversAll {
-		p.oldest = h.Revision
-		s.caughtUp()
+	e, f, p := s.engine, src.feed, &s.progress
+	if h.Revision > src.createdAt { // so it answers a request that came after the create
+		p.answered = max(p.answered, src.askedBefore+1)
 	}
-	for f := range paced(s, s.conn.live.All()) {
-		s.settle(f)
-		if s.regroup(f); f.state == live {
-			f.sweep = noSweep // unless it has further events
-		}
+	if !p.covers(src, h.Revision) || s.fragments[src.id] != nil {
+		p.need = due
+		p.wanted = p.wanted || p.answered < p.asked // each answer raises the bound
+		return
 	}
-	if fresh && inRound {
-		p.phase = noRound
-		if p.round < s.engine.progressCalls {
-			s.beginRound()
-		}
+	src.advance(h.Revision)
+	f.cursor = max(f.cursor, h.Revision)
+	if round > 0 && !f.unused() {
+		e.post(f, news{kind: answer, header: h, round: round, holds: s})
+	}
+	s.settle(src)
+	if src.feed != nil {
+		src.needsSweep = false // unless it has further events
 	}
 }
 
-func (s *Stream) serveRound(f *feed, h wire.Header, round uint64) {
-	p := &s.conn.progress
-	s.walkWithRiders(f, func(sub *Subscriber) {
-		switch at := max(sub.position(), s.engine.untrustedProgress); {
-		case sub.progressCalls >= round:
-		case at > h.Revision: // progress never goes back
-			if at <= s.conn.head {
-				p.need = due
-			}
-		case sub.sink.Progress(h, round):
-			sub.progressCalls = round
-			if sub.private && round == s.engine.progressCalls {
-				sub.progressCalls = math.MaxUint64
-			}
-		}
-	})
+func (s *Stream) finishRound() {
+	s.progress.phase = noRound
+	if s.progress.round < s.engine.progressCalls {
+		s.beginRound()
+	}
 }
 
 // passOnProgress takes an answer from a server whose progress may overtake events. The engine never
 // asks such a server for its own needs. Callers get the answer as it is, and no cursor moves.
 func (s *Stream) passOnProgress(h wire.Header) {
-	if !s.engine.admitUntrusted(h.Revision) {
+	e := s.engine
+	if h.Revision < e.untrustedProgress {
 		return
 	}
-	for f := range paced(s, s.conn.live.All()) {
-		if s.conn.progress.covers(f, h.Revision) {
-			s.notify(f.everyone(), h, s.engine.progressCalls)
+	e.untrustedProgress = h.Revision
+	s.forEachSource(func(src *source) {
+		if src.state == watching && s.progress.covers(src, h.Revision) && h.Revision >= e.untrustedProgress {
+			e.post(src.feed, news{kind: notice, header: h, round: e.progressCalls})
 		}
-	}
+	}, nil)
 }
 
-// feedProgress takes the periodic notice that WithProgressNotify asks for. Every
-// etcd queues it behind the feed's events.
-func (s *Stream) feedProgress(f *feed, h wire.Header) {
+// sourceProgress takes the periodic notice that WithProgressNotify asks for.
+func (s *Stream) sourceProgress(src *source, h wire.Header) {
+	e, f := s.engine, src.feed
 	if !f.spec.ProgressNotify || h.Revision <= 0 {
 		return
 	}
-	if s.conn.dialect < wire.OldEtcd {
-		if s.engine.admitUntrusted(h.Revision) {
-			s.notify(f.subscribers.All(), h, 0)
-		}
+	// With two sources, only one gives notices, so that they come no more often.
+	best, _ := f.rankedSources()
+	passOn := src == best && h.Revision >= e.untrustedProgress
+	if s.server.TrueRevisions {
+		src.advance(h.Revision)
+		f.cursor = max(f.cursor, h.Revision)
+	} else {
+		e.untrustedProgress = max(e.untrustedProgress, h.Revision)
+	}
+	if passOn {
+		e.post(f, news{kind: notice, header: h})
+	}
+	s.settle(src)
+}
+
+// checkpointIfDue has checkpoints given once the latest refresh has finished. If etcd withholds progress
+// until the next refresh, they are given then, since events may have moved the cursors. They cost no
+// request. Of h it uses all but the revision.
+func (s *Stream) checkpointIfDue(h wire.Header) {
+	finished := s.refreshes > 1 || (s.refreshes == 1 && s.progress.need == notNeeded)
+	if !finished || s.Busy() || s.role == closed {
 		return
 	}
-	if h.Revision >= s.engine.untrustedProgress {
-		s.notify(f.subscribers.All(), h, 0)
-	}
-	f.cursor = max(f.cursor, h.Revision)
-	s.settle(f)
-}
-
-// admitUntrusted reports whether progress that moves no cursor may be passed on. It may unless it goes
-// back.
-func (e *Engine) admitUntrusted(revision int64) bool {
-	if revision < e.untrustedProgress {
-		return false
-	}
-	e.untrustedProgress = revision
-	return true
-}
-
-func (s *Stream) notify(subscribers iter.Seq[*Subscriber], h wire.Header, answers uint64) {
-	for sub := range paced(s, subscribers) {
-		if sub.position() <= h.Revision {
-			sub.sink.Progress(h, answers)
+	s.refreshes = 0
+	s.forEachSource(func(src *source) {
+		if f := src.feed; src.state == watching && (f.spec.ProgressNotify || (f.isPrefix() && !f.unused())) {
+			s.engine.post(f, news{kind: checkpoint, header: h.At(max(s.head, s.engine.timeline.Revision))})
 		}
-	}
+	}, nil)
 }

@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -32,12 +33,13 @@ type rig struct {
 }
 
 func newRig(t *testing.T) *rig {
-	r := &rig{t: t, revision: rigStart, config: engine.Config{Share: true, Slice: rigSlice, Rest: func() {}}}
+	r := &rig{t: t, revision: rigStart, config: engine.Config{Share: true}}
+	r.config.Jobs = engine.Jobs{Slice: rigSlice, Wake: func() {}}
 	r.Engine = engine.New(&r.config, r)
 	return r
 }
 
-func (r *rig) Start(s *engine.Stream) engine.Driver {
+func (r *rig) Start(s *engine.Stream, _ engine.Driver) engine.Driver {
 	r.streams = append(r.streams, &rigStream{Stream: s, rig: r, ids: make(map[string]int64), taken: make(map[int64]bool)})
 	return r.streams[len(r.streams)-1]
 }
@@ -64,11 +66,18 @@ func (r *rig) serve() {
 		again = false
 		for i := 0; i < len(r.streams); i++ { // a Take may start another
 			s := r.streams[i]
+			r.work()
 			for _, req := range s.Take(nil) {
 				s.answer(req)
 				again = true
 			}
 		}
+	}
+}
+
+// work finishes the engine's jobs.
+func (r *rig) work() {
+	for r.config.Jobs.Work() { //nolint:revive // working is all there is to do
 	}
 }
 
@@ -91,16 +100,23 @@ type rigStream struct {
 	stopped bool
 }
 
-func (s *rigStream) Wake()        {}
-func (s *rigStream) Established() {}
-func (s *rigStream) Stop(error)   { s.stopped = true }
+func (s *rigStream) Wake()                            {}
+func (s *rigStream) TickIn(time.Duration)             {}
+func (s *rigStream) Turn(time.Duration) time.Duration { return 0 }
+func (s *rigStream) Connected() string                { return "" }
+func (s *rigStream) Stop(error)                       { s.stopped = true }
 
 func (s *rigStream) stamp(r *pb.WatchResponse) *pb.WatchResponse {
 	r.Header = &pb.ResponseHeader{ClusterId: 1, MemberId: 1, Revision: s.rig.revision}
 	return r
 }
 
-func (s *rigStream) send(r *pb.WatchResponse) { s.Receive(s.stamp(r)) }
+func (s *rigStream) send(r *pb.WatchResponse) {
+	for s.Busy() {
+		s.rig.config.Jobs.Work()
+	}
+	s.Receive(s.stamp(r))
+}
 
 func (s *rigStream) answer(req wire.Request) {
 	switch {
@@ -129,7 +145,7 @@ func (s *rigStream) response(events ...*mvccpb.Event) *pb.WatchResponse {
 	return s.stamp(&pb.WatchResponse{WatchId: id, Events: events})
 }
 
-func (s *rigStream) deliver(events ...*mvccpb.Event) { s.Receive(s.response(events...)) }
+func (s *rigStream) deliver(events ...*mvccpb.Event) { s.send(s.response(events...)) }
 
 // progress answers a progress request.
 func (s *rigStream) progress() { s.send(&pb.WatchResponse{WatchId: wire.NoID}) }
@@ -139,9 +155,16 @@ type rigSink struct {
 	sub  engine.Subscriber
 	full bool
 	// got has the revision of each event.
-	got    []int64
-	ending *engine.Ending
+	got []int64
+	// batches counts the calls of Deliver that it took.
+	batches     int
+	checkpoints []int64
+	ending      *engine.Ending
 }
+
+func (s *rigSink) Audience() *engine.Audience { return nil }
+
+func (s *rigSink) Checkpoint(h wire.Header) { s.checkpoints = append(s.checkpoints, h.Revision) }
 
 func (s *rigSink) Open(wire.Header) { s.rig.sinkCalls++ }
 
@@ -150,6 +173,7 @@ func (s *rigSink) Deliver(b *batch.Batch, from int) bool {
 	if s.full {
 		return false
 	}
+	s.batches++
 	for _, ev := range b.Events[from:] {
 		s.got = append(s.got, ev.Kv.ModRevision)
 	}

@@ -1,100 +1,162 @@
 package engine
 
-import "github.com/watchstream/etcdwatch/watchstream/internal/wire"
+import (
+	"hash/maphash"
 
-// Twins come to share a feed in one of two ways.
-//
-// The first feed for a spec is its primary. A later one that needs no history is sent as a barrier: a
-// create that repeats the primary's id. etcd checks the user's permission, refuses the duplicate id,
-// and puts its revision in the refusal. That is all that the new subscribers need in order to join the
-// primary.
-//
-// Any other feed gets its own watch on the server, and merges into the primary once it has caught up.
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
 
-// primaryOf returns the creating or live feed that has the given spec and takes its twins, or nil.
-func (s *Stream) primaryOf(spec wire.Spec) *feed {
-	if p := s.conn.primaries.Get(hash(spec)); p != nil && p.spec == spec {
-		return p
+// Identical watches, which are called twins, come to share a feed in one of three ways.
+//
+// Those that ask before anything has been sent for the first of them get its feed.
+//
+// A later one that needs no history waits for a barrier: a create that repeats the id of the shared
+// source. etcd checks the user's permission, refuses the duplicate id, and puts its revision in the
+// refusal. That is all that the newcomer needs in order to join.
+//
+// Any other gets a source of its own, and merges into the shared feed once it is synced.
+
+// Feeds and sources are indexed by a hash of their spec, which takes a fifth of the memory. Every
+// lookup compares the spec too, so a collision only loses a chance to share.
+var seed = maphash.MakeSeed()
+
+func hash(s wire.Spec) uint64 { return maphash.Comparable(seed, s) }
+
+func (f *feed) unsentKey() uint64 { return hash(f.spec) + uint64(f.cursor) }
+
+// begin gives a new feed or a refill its first source, and lets twins find it until that is sent.
+func (e *Engine) begin(f *feed) {
+	if e.config.Share {
+		e.unsent.Set(f.unsentKey(), f)
+		f.joinable = true
+	}
+	e.place(f)
+}
+
+// unsentTwin returns a feed that would send the same create as f and has yet to, or nil.
+func (e *Engine) unsentTwin(f *feed) *feed {
+	if e.unsent.Len() == 0 {
+		return nil
+	}
+	twin := e.unsent.Get(f.unsentKey())
+	if twin == nil || twin.spec != f.spec || twin.cursor != f.cursor || twin.opened != f.opened || twin.era != f.era {
+		return nil
+	}
+	if src := twin.sources[0]; src == nil || src.stream.role == closed { // it may be about to end with its stream
+		return nil
+	}
+	return twin
+}
+
+func (e *Engine) forgetUnsent(f *feed) {
+	if !f.joinable {
+		return
+	}
+	f.joinable = false
+	if key := f.unsentKey(); e.unsent.Get(key) == f {
+		e.unsent.Delete(key)
+	}
+}
+
+// shareKey keeps the feed of a shared prefix apart from an ordinary one of the same range.
+func shareKey(spec wire.Spec, isPrefix bool) uint64 {
+	if isPrefix {
+		return ^hash(spec)
+	}
+	return hash(spec)
+}
+
+// sharedSource returns the source on s that others may join for that spec, or nil. It is being created
+// from the present, or is synced.
+func (s *Stream) sharedSource(spec wire.Spec, isPrefix bool) *source {
+	if src := s.shared.Get(shareKey(spec, isPrefix)); src != nil && src.feed.spec == spec && src.feed.isPrefix() == isPrefix {
+		return src
 	}
 	return nil
 }
 
-func (s *Stream) shares() bool { return s.engine.config.Share && s.conn.dialect >= wire.OldEtcd }
+func (s *Stream) shares() bool { return s.engine.config.Share && s.server.OrderedCreates }
 
-func (s *Stream) takesBarriers() bool {
-	return s.conn.dialect == wire.Etcd && s.conn.ids != ignored && !s.conn.noBarriers
-}
+func (s *Stream) takesBarriers() bool { return s.shares() && s.server.Barriers && s.ids != ignored }
 
-func (s *Stream) promote(f *feed) {
-	if key := hash(f.spec); s.conn.primaries.Get(key) == nil { // or else another spec has that hash
-		s.conn.primaries.Set(key, f)
+// offer makes src the shared source for its spec, unless there is one.
+func (s *Stream) offer(src *source) {
+	if key := shareKey(src.feed.spec, src.feed.isPrefix()); s.shares() && s.shared.Get(key) == nil {
+		s.shared.Set(key, src)
+		src.shared = true
 	}
 }
 
-func (s *Stream) demote(f *feed) {
-	if key := hash(f.spec); s.conn.primaries.Get(key) == f {
-		s.conn.primaries.Delete(key)
+func (s *Stream) unshare(src *source) {
+	if src.shared {
+		s.shared.Delete(shareKey(src.feed.spec, src.feed.isPrefix()))
+		src.shared = false
 	}
 }
 
-// join moves the subscribers of f to p, after a barrier has shown at the revision in h that they are
-// permitted. If p is nil or cannot take them, f is queued to be created by itself.
-func (s *Stream) join(f, p *feed, h wire.Header) {
-	if p != nil && p.state == live && (f.from == now || max(h.Revision, p.cursor) <= f.from) {
-		// Later events may have overtaken the answer. The new subscribers need not get those, as they
-		// were written before their Watch calls returned.
-		h.Revision = max(h.Revision, p.cursor)
-		if s.open(f, h); !s.over() {
-			f.cursor = max(f.cursor, h.Revision)
-			s.merge(f, p)
-		}
-		if p.hasRiders() && s.ridersMustLeave(p) {
-			s.conn.progress.need = due
-		}
-	}
-	s.engine.requeue(f, measured) // whoever is left
-}
-
-// settle moves the live feed f to where it belongs once it has caught up: first to the live stream,
-// and there into its primary. If there is none, f becomes it. Any earlier, f would hold back the
-// others on that stream, and expose its twins to compaction.
-func (s *Stream) settle(f *feed) {
-	if f.state != live || f.cursor < f.createdAt || s.over() {
+// join has the feed of src, which waited for a barrier, join that of target. The barrier has shown that
+// it is permitted at the revision in h. join does nothing if target cannot supply all that it needs.
+func (s *Stream) join(src, target *source, h wire.Header) {
+	e, f := s.engine, src.feed
+	if target == nil || target.feed == nil || target.feed.cursor > max(s.head, e.timeline.Revision) {
 		return
 	}
-	if s != s.engine.live && s.passOn(f) {
+	// Later events may have overtaken the answer. The newcomers need not get those, as they were written
+	// before their Watch calls returned.
+	h.Revision = max(h.Revision, target.feed.cursor)
+	if f.opened || (f.cursor != now && f.cursor < h.Revision) {
 		return
 	}
-	if f.cursor > s.conn.head || !s.shares() {
+	e.open(f, h, h.Revision)
+	e.merge(f, target.feed)
+}
+
+// share merges the feed of src, which is synced, into another that can supply it. If there is none, src
+// is offered to later ones.
+func (s *Stream) share(src *source) {
+	f := src.feed
+	if !s.shares() || f.cursor > s.head { // the last is a watch from a future revision
 		return
 	}
-	switch p := s.primaryOf(f.spec); {
-	case p == f:
-	case p == nil:
-		s.promote(f)
-	case f.subscribers.Empty(): // it has only riders, which will leave by themselves
-	case p.state == live && p.cursor <= f.cursor:
-		s.merge(f, p)
+	target := s.prefixSourceFor(f)
+	if target == nil && !src.shared {
+		target = s.sharedSource(f.spec, f.isPrefix())
+	}
+	switch {
+	case target == nil && !src.shared:
+		s.offer(src)
+	case target == nil:
+	case target.state == watching && target.feed.cursor <= f.cursor:
+		s.engine.merge(f, target.feed)
 	default:
-		s.conn.progress.need = due // progress will bring both to the same cursor
+		s.progress.need = due // which will bring both to the same cursor
 	}
 }
 
-// merge moves the subscribers of f to a feed with the same spec, or has them ride on a shared prefix.
-func (s *Stream) merge(f, into *feed) {
-	for sub := range paced(s, f.subscribers.All()) {
-		if into.state != live { // its own subscribers have all left meanwhile
-			s.conn.progress.need = due
-			return
-		}
-		to := into
-		if into.spec != f.spec {
-			to = into.riderFor(f.spec)
-		}
-		if h, ok := sub.sink.(*heir); ok && h.of == to { // it would keep its own feed alive
-			h.old.disinherit(to)
-		} else {
-			s.engine.move(sub, to)
-		}
+// merge has into adopt the subscribers of f, whose cursor is not below its own.
+func (e *Engine) merge(f, into *feed) {
+	e.dropSources(f)
+	e.freeSlot(f)
+	f.state = merging
+	e.post(into, news{kind: adoption, adopted: f})
+}
+
+// adoptNext takes one step in moving the subscribers of other to f.
+func (e *Engine) adoptNext(f, other *feed) (done bool) {
+	switch {
+	case other.outbox != nil: // they must first have their own news
+		other.step(e)
+		return false
+	case other.unused():
+		return true
+	case !f.isPrefix():
+		e.move(other.subscribers.Front(), f)
+		return other.unused()
+	case !other.isPrefix():
+		e.addPart(f, other)
+		return true
+	default:
+		e.takePart(f, other)
+		return other.unused()
 	}
 }

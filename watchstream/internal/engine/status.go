@@ -29,14 +29,9 @@ type Status struct {
 	Stage Stage
 	// Revision is the one up to which its sink has been given every event, or 0 if that is not known.
 	Revision int64
-	// Addr is that of the member that serves it, or "" if there is none or it is not known.
-	Addr string
-}
-
-// Link is what the driver knows of a stream's connection. The engine only repeats it in a [Status].
-type Link struct {
-	Addr    string
-	Stalled bool
+	// Addr is that of the member that serves it, and StandbyAddr that of a second one. Each is "" if
+	// there is none or it is not known.
+	Addr, StandbyAddr string
 }
 
 // Status describes sub. It takes constant time and changes nothing.
@@ -44,54 +39,84 @@ func (sub *Subscriber) Status() Status {
 	if sub.feed == nil {
 		return Status{Stage: Ended, Revision: max(0, sub.cursor)}
 	}
-	st := Status{Spec: sub.feed.spec, Stage: Live, Revision: max(0, sub.position())}
-	f := sub.feed.carrier()
-	s := f.stream
-	if s == nil { // only a parked feed has none
-		st.Stage = Paused
-		return st
+	st := Status{Spec: sub.feed.spec, Stage: sub.stage(), Revision: max(0, sub.position())}
+	best, other := sub.feed.supplier().rankedSources()
+	if best != nil && best.stream.role != closed {
+		st.Addr = best.stream.addr
 	}
-	st.Addr = s.Link.Addr
-	switch {
-	case s.Link.Stalled:
-		st.Stage = Stalled
-	case !sub.opened:
-		st.Stage = Opening
-	case f.state != live && (f.origin < refill || s.conn.dialect == wire.Unknown):
-		st.Stage = Resuming
-	// On other servers the cursor of a quiet feed never moves, so it would seem to catch up for ever.
-	case f.cursor < f.createdAt && s.conn.dialect == wire.Etcd:
-		st.Stage = CatchingUp
+	if other != nil && other.works() && (other.stream.role == standby || best.stream.role == standby) {
+		st.StandbyAddr = other.stream.addr
 	}
 	return st
 }
 
+func (sub *Subscriber) stage() Stage {
+	f := sub.feed.supplier()
+	switch best, _ := f.rankedSources(); {
+	case f.state == paused:
+		return Paused
+	case best != nil && best.stream.stalled:
+		return Stalled
+	case !sub.opened:
+		return Opening
+	case best == nil: // it is merging or ending, which takes a moment
+		return Live
+	case !best.works() && (f.start != refill || !best.stream.connected):
+		return Resuming
+	// On other servers the cursor of a quiet source never moves, so it would seem to catch up for ever.
+	case !best.synced && best.stream.server.TrustedProgress:
+		return CatchingUp
+	default:
+		return Live
+	}
+}
+
+// rankedSources returns the sources of f, the one that serves it best first. Either may be nil.
+func (f *feed) rankedSources() (best, other *source) {
+	rank := func(src *source) int {
+		switch {
+		case src == nil:
+			return 0
+		case !src.works():
+			return 1
+		case src.stream.stalled:
+			return 2
+		case !src.synced:
+			return 3
+		case src.stream.role == standby:
+			return 4
+		default:
+			return 5
+		}
+	}
+	best, other = f.sources[0], f.sources[1]
+	if rank(best) < rank(other) {
+		return other, best
+	}
+	return best, other
+}
+
 // Summary describes a stream to people.
 type Summary struct {
-	// Role is "live", "catch-up" or "retired".
+	// Role is "live", "catch-up", "standby" or "retired".
 	Role string
-	// Watches counts subscribers, Feeds the watches on the server, and Revision is the highest
-	// that the present connection has shown.
-	Watches, Feeds int
-	Revision       int64
-	Link
-	// Connected is set once the server has answered on the present connection.
-	Connected bool
+	// Addr is that of its member, or "" if that is not known.
+	Addr string
+	// Watches counts subscribers, and Watchers the sources that the server has. Revision is the highest
+	// that the server has shown.
+	Watches, Watchers  int
+	Revision           int64
+	Connected, Stalled bool
 }
+
+var roleNames = [...]string{live: "live", catchUp: "catch-up", standby: "standby", kept: "retired", leaving: "retired"}
 
 // AppendSummaries appends one for each of the engine's streams.
 func (e *Engine) AppendSummaries(to []Summary) []Summary {
 	for _, s := range e.streams {
-		role := "retired"
-		switch s {
-		case e.live:
-			role = "live"
-		case e.catchUp:
-			role = "catch-up"
-		}
 		to = append(to, Summary{
-			Role: role, Watches: s.watches, Feeds: s.conn.feeds, Revision: s.conn.head,
-			Link: s.Link, Connected: s.conn.dialect != wire.Unknown,
+			Role: roleNames[s.role], Addr: s.addr, Watches: s.watches, Watchers: s.watchers, Revision: s.head,
+			Connected: s.connected, Stalled: s.stalled,
 		})
 	}
 	return to

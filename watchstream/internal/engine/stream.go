@@ -1,238 +1,258 @@
 package engine
 
 import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/control"
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/route"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-const probesPerNoisyProbe = 24
-
 // Driver does one stream's I/O.
 type Driver interface {
-	// Wake says that [Stream.Take] has requests, or that [Stream.NeedsTick] holds.
+	// Wake says that [Stream.Take] has requests.
 	Wake()
-	// Established says that a connection has answered its first probe.
-	Established()
-	// Stop says that the stream is over. cause is the error that ended its watches, or nil. From now
-	// on, calls on the [Stream] do nothing.
+	// TickIn asks for one call of [Stream.Tick] after d, in place of any that was asked for before.
+	TickIn(d time.Duration)
+	// Turn is [route.Seat.Turn].
+	Turn(length time.Duration) time.Duration
+	// Connected says that the server has answered the first probe. It returns that server's address.
+	Connected() (addr string)
+	// Stop says that the stream is closed. cause is the error that it failed with, or nil. From now on,
+	// calls on the [Stream] do nothing.
 	Stop(cause error)
 }
 
-// Stream is a set of feeds that share a gRPC stream, and move together to the next
-// one when it breaks.
+// role is the state of a stream. An engine has at most one stream in each of the first three, and only
+// those take new sources.
+type role uint8
+
+const (
+	live    role = iota // it has the feeds that are up to date
+	catchUp             // it has those that have history to fetch, until they are synced
+	standby             // it has a second source for those on the live stream, on another member
+	kept                // its token has expired. Its watchers go on without one, and stay.
+	leaving             // its sources are being replaced, and it closes with the last
+	closed
+)
+
+// Stream is one gRPC stream and the sources on it. Until it has connected, the driver may make any
+// number of attempts at that gRPC stream.
 type Stream struct {
-	// Link is the driver's to set.
-	Link Link
-
-	engine  *Engine
-	driver  Driver
-	attempt int
-	watches int
-	// leaving is set on a retired stream whose feeds are to be handed over.
-	leaving bool
-	// idleVisits counts the calls of Probe since it last had a watch.
-	idleVisits int
-	// failure is set once its watches are being ended, and stopped once it has none.
+	engine *Engine
+	driver Driver
+	role   role
+	// failure is the error that it was closed with, or nil.
 	failure error
-	stopped bool
+	// tokenRefusals is how many streams in a row had their token refused before this one.
+	tokenRefusals int
 
-	queue  control.Queue[feed, *feed]
-	unsent collection.Table[uint64, *feed] // by unsentKey
-	conn   connection
-	// delivering is the feed whose batch is being handed out, or nil.
-	delivering *feed
-}
-
-// connection is the part of a stream's state that is valid only for one gRPC stream. The zero value is
-// a connection on which nothing has been sent.
-type connection struct {
-	dialect wire.Dialect
+	// connected is set once the server has answered the first probe. addr and server are zero until then.
+	connected bool
+	addr      string
+	server    wire.Capabilities
+	ids       idPolicy
+	usedIDs   int64
 	// head is the highest revision that the server has shown.
-	head    int64
-	usedIDs int64
-	ids     idPolicy
-	// noBarriers is set once the server has refused a barrier with a reason that we do not know.
-	noBarriers bool
+	head int64
 	// answers counts the responses that answered a create, and events those that had events.
 	answers, events uint64
-	// probeLogged is set if the server may have logged the last probe.
-	probeLogged   bool
-	skippedProbes int
 
-	// wantAnswer asks for any create to be sent, for the sake of its answer. If no feed needs one, a
-	// probe is sent.
-	wantAnswer bool
-	// wantProgress asks for a progress request to be sent.
-	wantProgress bool
-	// ticking is what NeedsTick last told the driver.
-	ticking  bool
+	// These follow failover's advice. failing is stalled with a better member to go to.
+	stalled, failing, spare bool
+
+	queue    control.Queue[source, *source] // has the unsent sources
+	sent     collection.WalkList[source, *source]
 	inflight collection.FIFO[create] // in the order of their answers
-	creating int                     // how many of them have a feed
+	byID     collection.Table[int64, *source]
+	// Of all its sources, watchers are watching and unsynced are not synced. watches counts the
+	// subscribers of their feeds.
+	sources, watchers, unsynced, watches int
+	// unwantedCreates counts the creates in flight whose source has been dropped.
+	unwantedCreates int
+	fragments       map[int64][]*mvccpb.Event // by id, the unfinished response of a source
+	// shared has the source that other feeds may join, by shareKey.
+	shared collection.Table[uint64, *source]
+	// deniedPrefixes has the shared prefixes that the user may not read.
+	deniedPrefixes []string
 
-	live      feedList
-	feeds     int                             // the length of live
-	byID      collection.Table[int64, *feed]  // live feeds, and gone ones until their cancel is answered
-	primaries collection.Table[uint64, *feed] // by the hash of their spec
-	// denied has the shared prefixes that the user may not read.
-	denied []string
-	// wanted has the shared prefixes that are to be created so that feeds that are already live can
-	// board them.
-	wanted    []wire.Spec
-	fragments map[int64][]*mvccpb.Event // the unfinished response of a live feed
-	progress  progress
-	// refreshes counts the calls of Refresh since the last checkpoint, if checkpoints are on.
-	refreshes int
-
-	// heirs has the heir of each feed that is being handed over. bequests is how many more feeds are to
-	// get one.
-	heirs    collection.Table[*feed, *heir]
-	bequests int
-	// sweeps has the sweeps that may still be on the control queue. They are void once the connection
-	// ends.
-	sweeps []*feed
+	// wantsAnswer asks for any create to be sent, for the sake of its answer. If no source needs one, a
+	// probe is sent.
+	wantsAnswer bool
+	progress    progress
+	// jobs counts those that the next response must wait for.
+	jobs int
+	timers
 }
 
-// Attempt returns how many streams in a row had their token refused before this
-// one. The driver backs off by it.
-func (s *Stream) Attempt() int { return s.attempt }
-
-// Status fills in the engine's part of st.
-func (s *Stream) Status(st *health.Status) {
-	c := &s.conn
-	st.Dialect, st.Head, st.History = c.dialect, c.head, s.engine.history
-	st.Answers, st.Events = c.answers, c.events
-	if c.dialect == wire.Etcd {
-		st.Oldest = max(0, c.progress.oldest)
-	}
-	st.Waiting, st.Feeds = c.inflight.Len() > 0, c.byID.Len()
+func (e *Engine) start(r role, apartFrom Driver) *Stream {
+	s := &Stream{engine: e, role: r, tokenRefusals: e.tokenRefusals, queue: control.New[source](&e.config.Counters.Counters)}
+	e.streams = append(e.streams, s)
+	e.config.Counters.Streams++
+	s.driver = e.host.Start(s, apartFrom)
+	return s
 }
 
-// Probe makes the server answer, which shows that the stream works and gives the store's revision. A
-// server that logs a line for every probe is sent only one in probesPerNoisyProbe.
-func (s *Stream) Probe() {
-	c := &s.conn
-	if s.watches == 0 {
-		s.idleVisits++
-		s.engine.flush()
-	}
-	if s.over() || c.inflight.Len() > 0 {
+// startStandby opens a standby stream, if one is missing and there is a member for it.
+func (e *Engine) startStandby() {
+	if !e.config.Standby || e.standbyWait > 0 || !e.mayRenewToken() || e.streamIn(standby) != nil {
 		return
 	}
-	if kine := c.dialect == wire.Foreign && s.engine.history.ClusterID == 0; kine || c.probeLogged {
-		if c.skippedProbes++; c.skippedProbes%probesPerNoisyProbe != 0 {
-			return
-		}
-	}
-	c.wantAnswer = true
-	s.wake()
-}
-
-// ReadableKey returns a key that the user may read, or "" if none is known.
-func (s *Stream) ReadableKey() string { return s.engine.readableKey }
-
-// DoubtReadableKey says that a read of [Stream.ReadableKey] was refused, and picks another feed's key.
-// etcd ends no watch when a permission is revoked, so a live feed is no proof that its key is still
-// readable.
-func (s *Stream) DoubtReadableKey() {
-	if f := s.conn.live.Rotate(); f != nil {
-		s.engine.permitted(f.spec)
+	if s := e.streamIn(live); s != nil && s.connected && s.spare {
+		e.start(standby, s.driver)
+		s.review()
 	}
 }
 
-func (e *Engine) permitted(spec wire.Spec) {
-	e.readableKey = max(spec.Key, "\x00") // which is how etcd reads an empty key
+// TokenRefusals returns how many streams in a row had their token refused before this one.
+func (s *Stream) TokenRefusals() int { return s.tokenRefusals }
+
+func (s *Stream) takesSources() bool { return s.role == live || s.role == catchUp || s.role == standby }
+
+// free reports whether s could change between the roles live and catchUp without harm to any source.
+func (s *Stream) free() bool { return s.sources == 0 || (s.role == live && s.sent.Empty()) }
+
+// become changes the role of s. If it was the live stream, the standby takes its place.
+func (s *Stream) become(r role) {
+	was, next := s.role, s.engine.streamIn(standby)
+	s.role = r
+	switch {
+	case was != live || next == nil:
+	case next.connected:
+		next.role = live
+	default:
+		next.close(nil)
+	}
 }
 
-// Disconnect says that the gRPC stream has ended, and that neither [Stream.Take] nor
-// [Stream.Receive] will be called for it again. Every feed is queued to resume.
+// Advise takes failover's view of the stream.
+func (s *Stream) Advise(a route.Advice) {
+	if s.role == closed {
+		return
+	}
+	moves := a.Move && s.connected
+	s.stalled, s.spare = a.Trouble != nil, a.Spare
+	s.failing = s.stalled && (s.failing || moves)
+	if moves {
+		s.leave()
+	}
+	s.engine.flush()
+}
+
+// leave has every source of s replaced by one on another stream.
+func (s *Stream) leave() {
+	s.become(leaving)
+	s.untilReview, s.reviewWait = 0, 0
+	s.evictUnsent()
+	s.review()
+}
+
+// review places every feed on s again, even one for which a second source has been refused.
+func (s *Stream) review() {
+	s.forEachSource(func(src *source) {
+		src.feed.refused = false
+		s.settle(src)
+	}, nil)
+}
+
+// Disconnect says that the gRPC stream has ended, for a reason that passes. If the stream had
+// connected, it closes, and its feeds get sources on another. If not, it is ready for another attempt.
 func (s *Stream) Disconnect() {
-	e := s.engine
-	if s.over() {
+	switch {
+	case s.role == closed:
+	case s.connected:
+		s.close(nil)
+	default:
+		s.inflight = collection.FIFO[create]{}
+	}
+	s.engine.flush()
+}
+
+// Fail closes the stream, and ends with err the watches that have no working source on another.
+func (s *Stream) Fail(err error) {
+	if s.role == closed {
 		return
 	}
-	why := displaced
-	if s == e.live {
-		why = resumed
+	e := s.engine
+	e.failed = true
+	if s.role == standby {
+		e.standbyWait = standbyPause
 	}
-	s.conn.dialect = wire.Unknown // which keeps others from using the connection meanwhile
-	s.disinheritAll()
-	for f := s.conn.live.Front(); f != nil && !s.over(); f = s.conn.live.Front() {
-		s.unlist(f)
-		e.requeue(f, why)
-		e.pace()
-	}
-	// A retired stream's feeds go elsewhere, as they must resume anyway.
-	for !s.over() {
-		f := s.takeFeed(s.retired())
-		if f == nil {
-			s.queue.DropCancels()
-			s.dropSweeps()
-			s.conn = connection{}
-			break
-		}
-		e.requeue(f, watched)
-		e.pace()
+	if errors.Is(err, wire.ErrClusterChanged) { // as our proxy says
+		e.loseHistory(err)
+	} else {
+		s.close(err)
 	}
 	e.flush()
 }
 
-// takeFeed takes any one feed off the stream, without sending a request, and returns it in the state
-// gone. The caller deals with its subscribers. It returns nil when none is left.
-func (s *Stream) takeFeed(unsentToo bool) *feed {
-	if f := s.conn.live.Front(); f != nil {
-		s.unlist(f)
-		return f
-	}
-	for s.conn.inflight.Len() > 0 {
-		if f := s.takeCreate().feed; f != nil {
-			if f.size == 0 {
-				s.engine.config.Counters.CancelsCoalesced++
-			}
-			s.demote(f)
-			return f
-		}
-	}
-	if f := s.queue.NextCreate(); f != nil && unsentToo {
-		s.dequeue(f)
-		return f
-	}
-	return nil
+// close ends the gRPC stream, which frees all its watchers on the server at once.
+func (s *Stream) close(failure error) {
+	e := s.engine
+	s.failure = failure
+	s.become(closed)
+	e.streams = slices.DeleteFunc(e.streams, func(other *Stream) bool { return other == s })
+	e.config.Counters.Streams--
+	e.config.Counters.CancelsCoalesced += uint64(s.unwantedCreates)
+	s.queue.DropCancels()
+	s.driver.Stop(failure)
+	s.forEachSource(s.giveUp, nil)
+	s.evictUnsent()
 }
 
-// over reports whether the stream takes no more responses and sends no more requests.
-func (s *Stream) over() bool { return s.stopped || s.failure != nil }
-
-// flush stops the stream if it has no use left, and wakes its sender if it has work.
-func (s *Stream) flush() {
-	switch {
-	case s.stopped:
-	case s.watches == 0 && !s.wanted():
-		s.stop()
-	default:
-		s.wake()
+// giveUp drops a source that s cannot serve. If a history is lost, Engine.place decides who ends.
+func (s *Stream) giveUp(src *source) {
+	if s.failure != nil && !errors.Is(s.failure, wire.ErrClusterChanged) {
+		s.engine.fail(src, Ending{Err: s.failure}, everyone)
+	} else {
+		s.engine.replace(src)
 	}
 }
 
-func (s *Stream) wake() {
-	if s.sendable() || (s.progressDue() && !s.conn.ticking) {
+// tidy closes s if it has no use left, and otherwise has its driver do what is due.
+func (s *Stream) tidy() {
+	e := s.engine
+	if !s.useful() {
+		s.close(nil)
+		return
+	}
+	if s.role == catchUp && s.sources > 0 && s.unsynced == 0 && e.streamIn(live) == nil {
+		s.become(live)
+		s.review()
+	}
+	if s.sendable() {
 		s.driver.Wake()
 	}
+	if s.progressDue() && !s.ticksQuickly {
+		s.scheduleTick()
+	}
 }
 
-// stop ends the gRPC stream, which frees every watch on the server at once.
-func (s *Stream) stop() {
-	for f := range s.conn.live.All() { // shared prefixes that wait for their first rider
-		s.unlist(f)
+func (s *Stream) useful() bool {
+	e := s.engine
+	switch {
+	case e.watches == 0:
+		return false
+	case s.role == standby:
+		return s.connected || e.streamIn(live).spare
+	case s.sources > 0:
+		return true
+	case e.pauses.count > 0 && s == cmp.Or(e.streamIn(live), e.streamIn(catchUp)):
+		return true // to notice a rollback
+	default:
+		return s.takesSources() && s.connected && s.idleFor < linger
 	}
-	s.engine.config.Counters.CancelsCoalesced += uint64(s.conn.creating)
-	s.conn.inflight, s.conn.creating = collection.FIFO[create]{}, 0
-	s.queue.DropCancels()
-	s.dropSweeps()
-	s.stopped = true
-	s.engine.forget(s)
-	s.driver.Stop(s.failure)
+}
+
+// Report fills in the engine's part of st.
+func (s *Stream) Report(st *route.Status) {
+	st.Connected, st.Server, st.Head = s.connected, s.server, s.head
+	st.Answers, st.Events, st.Waiting = s.answers, s.events, s.inflight.Len() > 0
+	st.History, st.Standby = s.engine.timeline.History, s.engine.config.Standby
 }

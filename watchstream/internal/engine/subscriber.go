@@ -16,17 +16,14 @@ type Subscriber struct {
 	collection.Links[Subscriber]
 	sink Sink
 	feed *feed // nil once it has ended
-	// cursor filters events: none at or below it is delivered. Progress moves only the feed's cursor,
-	// so to learn where the subscriber resumes, call position.
+	// cursor is where it began, or the revision of the last response that it was given. Unseen progress
+	// moves only the feed's cursor, so to learn where the subscriber would resume, call position.
 	cursor int64
-	// progressCalls is the number of the last RequestProgress call that this subscriber is not owed a
-	// notice for, because it has had one or began later.
-	progressCalls uint64
-	opened        bool
-	// heir is set on the engine's own subscriber in a hand-over.
-	heir bool
-	// private is set if only [Engine.RequestProgressFor] is to give it progress.
-	private bool
+	// If owed is set, progressCall is the number of a RequestProgress call that it has had no notice
+	// for. If not, it is owed none for any call up to that number.
+	progressCall uint64
+	owed         bool
+	opened       bool
 }
 
 // Key returns the key that sub watches, or "" if it has ended.
@@ -37,26 +34,14 @@ func (sub *Subscriber) Key() string {
 	return sub.feed.spec.Key
 }
 
-// position is the revision up to which sub has everything that it needs.
-func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.carrier().cursor) }
-
-// offer gives sub what it lacks of b, and reports false if its sink refuses that.
-func (sub *Subscriber) offer(b *batch.Batch) bool {
-	at := sub.position()
-	if at >= b.Header.Revision {
-		return true
-	}
-	if !sub.sink.Deliver(b, batch.FirstAfter(b.Events, at)) {
-		return false
-	}
-	sub.cursor = b.Header.Revision
-	return true
-}
+// position is the revision up to which sub has been given every event.
+func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.told()) }
 
 // Sink takes what the engine has for one subscriber.
 type Sink interface {
-	// Open says that the server has the watch. It is called once, before all else, unless End comes
-	// first.
+	// Audience returns the one that the subscriber belongs to, or nil for the engine's own.
+	Audience() *Audience
+	// Open says that the server has the watch. No response but End can come before it.
 	Open(wire.Header)
 	// Deliver offers b.Events[from:], which it may keep but not edit. If it reports
 	// false, the subscriber is paused before them until [Engine.Resume].
@@ -66,6 +51,8 @@ type Sink interface {
 	// Progress offers a progress notice, and reports whether it was taken. The notice answers the
 	// calls of [Engine.RequestProgress] up to the given number, which is 0 if it is a periodic one.
 	Progress(h wire.Header, answers uint64) bool
+	// Checkpoint says that the sink has been given every event up to the revision in h. It may ignore that.
+	Checkpoint(h wire.Header)
 	// End is the last call.
 	End(Ending)
 }

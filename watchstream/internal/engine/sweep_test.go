@@ -16,26 +16,21 @@ func TestTheIDOfAPausedWatchIsSweptUntilThatBringsNothing(t *testing.T) {
 	slow := r.watch("k")
 	s := r.streams[0]
 	id := s.ids["k"]
-	// serveOne answers the only request that the stream has, which must be of that kind and for id.
-	serveOne := func(kind wire.Kind) wire.Request {
-		requests := s.Take(nil)
-		require.Len(t, requests, 1)
-		require.Equal(t, kind, requests[0].Kind)
-		require.Equal(t, id, requests[0].ID)
-		s.answer(requests[0])
-		return requests[0]
-	}
 	slow.full = true
 	s.deliver(r.write("k"))
 	slow.full = false
-	serveOne(wire.Cancel)
+	cancel := wire.Request{Kind: wire.Cancel, ID: id}
+	require.Equal(t, []wire.Request{cancel}, s.Take(nil))
+	s.answer(cancel)
 
+	sweep := wire.Request{Kind: wire.Create, ID: id, Spec: wire.Spec{Key: "k"}, Start: math.MaxInt64}
 	for _, setAside := range [][]*pb.WatchResponse{{s.response(r.write("k"))}, nil} {
-		require.Equal(t, int64(math.MaxInt64), serveOne(wire.Create).Start)
+		require.Equal(t, []wire.Request{sweep, cancel}, s.Take(nil))
+		s.answer(sweep)
 		for _, response := range setAside {
 			s.Receive(response)
 		}
-		serveOne(wire.Cancel)
+		s.answer(cancel)
 	}
 	require.Empty(t, s.Take(nil))
 	require.Empty(t, slow.got, "what a sweep brings would skip the event that was refused")

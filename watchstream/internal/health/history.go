@@ -1,12 +1,13 @@
 package health
 
 import (
-	"errors"
 	"fmt"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // ErrClusterChanged is wrapped by every error that [History] gives.
-var ErrClusterChanged = errors.New("watchstream: the cluster was rolled back or replaced")
+var ErrClusterChanged = wire.ErrClusterChanged
 
 // Witnesses is how many quorum reads in a row must contradict a [History] to prove it
 // wrong. One is not enough, because some releases of etcd can serve a stale one.

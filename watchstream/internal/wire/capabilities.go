@@ -23,7 +23,7 @@ type Capabilities struct {
 	// KeepsCompactedDelete is set unless a watcher that starts at the very revision that was compacted
 	// can miss a delete there.
 	KeepsCompactedDelete bool
-	// QuietProbes is set unless the server logs a line for every probe.
+	// QuietProbes is set if the server is known not to log a line for every probe.
 	QuietProbes bool
 }
 
@@ -31,7 +31,7 @@ type Capabilities struct {
 func CapabilitiesOf(answer *pb.WatchResponse) Capabilities {
 	switch {
 	case !Refused(answer) || answer.GetHeader().GetMemberId() == 0:
-		// grpc-proxy, kine or the like. Which of them it is shows only later: see Logs and MaySkip.
+		// grpc-proxy, kine or the like. Which of them it is shows only later: see LogsProbes and SkipsHistory.
 		return Capabilities{KeepsCompactedDelete: true}
 	case answer.CancelReason == rpctypes.ErrCompacted.Error():
 		// etcd 3.4.38, 3.5.24, 3.6.6 or later.
@@ -43,6 +43,18 @@ func CapabilitiesOf(answer *pb.WatchResponse) Capabilities {
 		// Older etcd reads the token before it looks at the range, and logs one that has expired.
 		return Capabilities{OrderedCreates: true, TrueRevisions: true, QuietProbes: answer.CancelReason == emptyRangeReason}
 	}
+}
+
+// LogsProbes reports whether the server logs a line for every probe. Older etcd does once the token has
+// expired. So does kine, which differs from grpc-proxy in that it never gives a cluster id.
+func (c Capabilities) LogsProbes(seen History) bool {
+	return !c.QuietProbes && (c.TrueRevisions || seen.ClusterID == 0)
+}
+
+// SkipsHistory reports whether events with that header come through grpc-proxy, which may skip all of a
+// catch-up but its first batch. It passes etcd's member id on, where kine has none.
+func (c Capabilities) SkipsHistory(events Header) bool {
+	return !c.TrueRevisions && events.MemberID != 0
 }
 
 const emptyRangeReason = "mvcc: watcher range is empty"

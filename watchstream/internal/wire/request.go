@@ -41,12 +41,6 @@ type Request struct {
 // CreateOverhead is the most that a create's encoding adds to its key and range end.
 const CreateOverhead = 50
 
-// CouldHaveSize reports whether a create for s could be that many bytes long.
-func (s Spec) CouldHaveSize(size int) bool {
-	n := len(s.Key) + len(s.End)
-	return n < size && size <= n+CreateOverhead
-}
-
 // Proto builds the message. It is a new one each time, because a server in this
 // process edits what it is sent.
 func (r Request) Proto() *pb.WatchRequest {

@@ -17,6 +17,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
+const stallTimeout = 2 * time.Second
+
 // What each kind of request costs a member in CPU time.
 const (
 	checkCost     = 100 * time.Microsecond

@@ -17,6 +17,15 @@ import (
 // The model server has the queues of etcd's watch server, and lets the schedule decide
 // which of them moves next. So it has the same races, only far more often.
 
+// kind is a kind of server.
+type kind int
+
+const (
+	currentEtcd kind = iota
+	oldEtcd
+	foreign // grpc-proxy or kine
+)
+
 const forbiddenKey = "z"
 
 // oversizedKey makes a request that is too large for the server.
@@ -64,10 +73,10 @@ type serverWatch struct {
 
 // conn is one gRPC stream, and the server's state for it.
 type conn struct {
-	sim     *sim
-	member  int
-	dialect wire.Dialect
-	token   int
+	sim    *sim
+	member int
+	server kind
+	token  int
 
 	requests  []*pb.WatchRequest  // on their way to the server
 	watches   []*serverWatch      // in the store
@@ -87,7 +96,7 @@ type conn struct {
 func (c *conn) rev() int64 { return c.sim.store.applied[c.member] }
 
 func (c *conn) header(rev int64) *pb.ResponseHeader {
-	if c.dialect == wire.Foreign && !c.sim.proxy {
+	if c.server == foreign && !c.sim.proxy {
 		return &pb.ResponseHeader{Revision: rev}
 	}
 	return &pb.ResponseHeader{ClusterId: c.sim.store.id, MemberId: uint64(c.member + 1), Revision: rev}
@@ -98,7 +107,7 @@ func (c *conn) accept(r *pb.WatchRequest) {
 	c.requests = append(c.requests, r)
 	if create := r.GetCreateRequest(); create != nil {
 		c.unanswered++
-		if c.dialect == wire.Foreign && (c.unanswered > 1 || create.WatchId != 0) {
+		if c.server == foreign && (c.unanswered > 1 || create.WatchId != 0) {
 			c.sim.failf("a foreign server got id %d with %d creates in flight", create.WatchId, c.unanswered)
 		}
 	}
@@ -136,7 +145,7 @@ func (c *conn) read() bool {
 }
 
 // ignoresIDs is true of etcd 3.3.
-func (c *conn) ignoresIDs() bool { return c.dialect == wire.OldEtcd && c.sim.seed%2 == 0 }
+func (c *conn) ignoresIDs() bool { return c.server == oldEtcd && c.sim.seed%2 == 0 }
 
 func (c *conn) find(id int64) int {
 	return slices.IndexFunc(c.watches, func(w *serverWatch) bool { return w.id == id })
@@ -144,7 +153,7 @@ func (c *conn) find(id int64) int {
 
 func (c *conn) refusal(r *pb.WatchCreateRequest) string {
 	switch {
-	case r.StartRevision < 0 && c.dialect == wire.OldEtcd:
+	case r.StartRevision < 0 && c.server == oldEtcd:
 		return "mvcc: watcher range is empty"
 	case r.StartRevision < 0:
 		return rpctypes.ErrCompacted.Error()
@@ -153,7 +162,7 @@ func (c *conn) refusal(r *pb.WatchCreateRequest) string {
 	case matches(wire.Spec{Key: string(r.Key), End: string(r.RangeEnd)}, &mvccpb.Event{Kv: &mvccpb.KeyValue{Key: []byte(forbiddenKey)}}):
 		return rpctypes.ErrGRPCPermissionDenied.Error()
 	case c.find(r.WatchId) >= 0 && r.WatchId != 0 && !c.ignoresIDs():
-		if c.dialect != wire.Etcd {
+		if c.server != currentEtcd {
 			c.sim.failf("old etcd got the id of a live watch, which a refusal would mute")
 		}
 		c.sim.reached["barrier"]++
@@ -180,7 +189,7 @@ func (c *conn) create(r *pb.WatchCreateRequest) {
 		FilterDelete: slices.Contains(r.Filters, pb.WatchCreateRequest_NODELETE),
 	}}
 	w.createdAt, w.exposed = c.rev(), c.sim.starts[w.start]
-	if c.dialect == wire.Foreign || c.ignoresIDs() {
+	if c.server == foreign || c.ignoresIDs() {
 		w.id = c.nextID
 		c.nextID++
 	}
@@ -191,7 +200,7 @@ func (c *conn) create(r *pb.WatchCreateRequest) {
 		c.sim.failf("id %d was used twice on a stream", w.id)
 	}
 	c.usedIDs[w.id] = true
-	if w.start > c.rev() && !sweep && c.dialect == wire.Etcd {
+	if w.start > c.rev() && !sweep && c.server == currentEtcd {
 		c.sim.failf("a watch from %d would silence progress at %d", w.start, c.rev())
 	}
 	if w.start == 0 {
@@ -223,9 +232,9 @@ func (c *conn) progress() {
 	answer := &pb.WatchResponse{Header: c.header(c.rev()), WatchId: -1}
 	unsynced := slices.ContainsFunc(c.watches, func(w *serverWatch) bool { return !c.synced(w) })
 	switch {
-	case c.dialect == wire.OldEtcd:
+	case c.server == oldEtcd:
 		c.control = append(c.control, answer) // ahead of the events
-	case c.dialect == wire.Etcd && len(c.watches) > 0 && !unsynced:
+	case c.server == currentEtcd && len(c.watches) > 0 && !unsynced:
 		c.notices = append(c.notices, answer)
 	}
 }
@@ -241,10 +250,16 @@ func (c *conn) periodicProgress() {
 
 // sync moves one watch that is behind forward by a few revisions.
 func (c *conn) sync() bool {
-	for _, i := range c.sim.rng.Perm(len(c.watches)) {
-		w := c.watches[i]
-		if w.compacted || w.next > c.rev() {
-			continue
+	var behind []*serverWatch
+	for _, w := range c.watches {
+		if !w.compacted && w.next <= c.rev() {
+			behind = append(behind, w)
+		}
+	}
+	if len(behind) > 0 {
+		w := behind[0]
+		if !c.sim.orderly {
+			w = pick(c.sim, behind)
 		}
 		if at := min(c.sim.store.compacted, c.rev()); w.next < at {
 			w.compacted = true
@@ -252,7 +267,7 @@ func (c *conn) sync() bool {
 			return true
 		}
 		upTo := min(c.rev(), w.next+c.sim.rng.Int64N(8))
-		if c.sim.proxy && c.sim.proxyCuts == 3 { // near the present, the engine allows for no more in a row
+		if c.sim.orderly || (c.sim.proxy && c.sim.proxyCuts == 3) { // near the present, the engine allows for no more in a row
 			upTo = c.rev()
 		}
 		if events := c.fetch(w, upTo); len(events) > 0 {
@@ -272,9 +287,9 @@ func (c *conn) sync() bool {
 // fetch returns what etcd finds for w, which is less at the very revision that it has compacted.
 func (c *conn) fetch(w *serverWatch, upTo int64) (events []*mvccpb.Event) {
 	for _, ev := range c.sim.store.between(w.spec, w.next-1, upTo) {
-		atEdge := ev.Kv.ModRevision == c.sim.store.compacted && ev.Kv.ModRevision <= w.createdAt && w.start > 0 && c.dialect != wire.Foreign
+		atEdge := ev.Kv.ModRevision == c.sim.store.compacted && ev.Kv.ModRevision <= w.createdAt && w.start > 0 && c.server != foreign
 		switch {
-		case atEdge && c.dialect == wire.OldEtcd && ev.Type == clientv3.EventTypeDelete && ev.Kv.ModRevision == w.start && !w.exposed:
+		case atEdge && c.server == oldEtcd && ev.Type == clientv3.EventTypeDelete && ev.Kv.ModRevision == w.start && !w.exposed:
 			c.sim.reached["skipped delete"]++
 		case w.spec.PrevKV && !atEdge:
 			events = append(events, &mvccpb.Event{Type: ev.Type, Kv: ev.Kv, PrevKv: ev.Kv})

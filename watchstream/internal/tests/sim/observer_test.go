@@ -10,15 +10,15 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // observer is a sink that checks everything it is given against the model's store.
 type observer struct {
-	sim  *sim
-	sub  engine.Subscriber
-	spec wire.Spec
+	sim    *sim
+	number int
+	sub    engine.Subscriber
+	spec   wire.Spec
 	// revision is what Watch asked for, and calledAt what every member had applied by then.
 	revision, calledAt int64
 	cluster            uint64 // that it opened on
@@ -48,16 +48,19 @@ type observer struct {
 
 func (o *observer) check(ok bool, format string, args ...any) {
 	if !ok {
-		o.sim.failf("watch %+v from %d, at %d: "+format, append([]any{o.spec, o.revision, o.has}, args...)...)
+		o.sim.failf("watch %d of %+v from %d, at %d: "+format, append([]any{o.number, o.spec, o.revision, o.has}, args...)...)
 	}
 }
 
 func (o *observer) checkActive() {
 	o.check(o.opened && !o.over && !o.paused, "called with opened=%v over=%v paused=%v", o.opened, o.over, o.paused)
-	o.check(o.cluster == o.sim.store.id || o.sim.dialects[0] == wire.Foreign, "served by another cluster")
+	o.check(o.cluster == o.sim.store.id || o.sim.servers[0] == foreign, "served by another cluster")
 }
 
+func (o *observer) Audience() *engine.Audience { return nil }
+
 func (o *observer) Open(h wire.Header) {
+	o.sim.log.printf("watch %d is open at %d", o.number, h.Revision)
 	o.check(!o.opened && !o.over, "opened twice, or after its end")
 	o.check(o.spec.Key != forbiddenKey, "opened without permission")
 	o.opened, o.cluster = true, o.sim.store.id
@@ -80,11 +83,15 @@ func (o *observer) Deliver(b *batch.Batch, from int) bool {
 			o.refusedAt = ev.Kv.ModRevision
 		}
 		o.sim.reached["pause"]++
+		o.sim.log.printf("watch %d is full, and pauses", o.number)
 		return false
 	}
 	got := b.Events[from:]
-	if b.NoPrevKV { // which only a rider's batch is
-		o.sim.reached["ride"]++
+	if o.sim.log != nil {
+		o.sim.log.printf("watch %d gets %s", o.number, describeEvents(got))
+	}
+	if b.NoPrevKV { // which only a batch from a shared prefix is
+		o.sim.reached["part"]++
 	}
 	if o.vague {
 		o.has, o.vague = min(o.has, got[0].Kv.ModRevision-1), false
@@ -110,6 +117,7 @@ func (o *observer) Progress(h wire.Header, _ uint64) bool {
 		o.full = true
 		return false
 	}
+	o.sim.log.printf("watch %d gets progress at %d", o.number, h.Revision)
 	o.check(h.Revision >= o.told && (h.Revision >= o.has || o.vague), "progress went back to %d", h.Revision)
 	o.told = h.Revision
 	o.notices++
@@ -139,6 +147,11 @@ func (o *observer) Checkpoint(h wire.Header) {
 }
 
 func (o *observer) End(e engine.Ending) {
+	if e.Err != nil {
+		o.sim.log.printf("watch %d ends: %v", o.number, e.Err)
+	} else {
+		o.sim.log.printf("watch %d ends as compacted at %d", o.number, e.CompactRevision)
+	}
 	o.check(!o.over, "ended twice")
 	o.over = true
 	st := o.sim.store
@@ -152,9 +165,9 @@ func (o *observer) End(e engine.Ending) {
 		o.check(o.spec.Key == forbiddenKey, "got another watch's error")
 	case errors.Is(e.Err, errOversized):
 		o.check(o.spec.Key == oversizedKey, "got another watch's error")
-	case errors.Is(e.Err, health.ErrClusterChanged) && o.lost > 0:
+	case errors.Is(e.Err, wire.ErrClusterChanged) && o.lost > 0:
 		o.sim.reached["rolled back"]++
-	case errors.Is(e.Err, health.ErrClusterChanged):
+	case errors.Is(e.Err, wire.ErrClusterChanged):
 		o.check((o.opened && o.cluster != st.id) || (!o.opened && o.revision > 1), "ended for a change of cluster that did not concern it")
 		o.sim.reached["replaced"]++
 	default:
@@ -169,15 +182,20 @@ func (o *observer) rolledBack(to int64) {
 	}
 }
 
-// checkComplete is for a watch that is still open once everything has come to rest.
-// Progress may wait for a refresh if the watch was ahead of its member when it was asked for.
-func (o *observer) checkComplete(refreshed bool) {
+// checkEvents checks that o has been given every event so far.
+func (o *observer) checkEvents() {
 	o.checkActive()
 	missed := o.sim.store.between(o.spec, o.has, math.MaxInt64)
 	o.check(len(missed) == 0, "never got %v", missed)
+}
+
+// checkComplete is for a watch that is still open once everything has come to rest.
+// Progress may wait for a refresh if the watch was ahead of its member when it was asked for.
+func (o *observer) checkComplete(refreshed bool) {
+	o.checkEvents()
 	if st := o.sim.store; refreshed && o.spec.ProgressNotify && o.sim.config.Checkpoints && o.sim.honest() && o.has <= st.rev {
 		o.check(o.told == st.rev, "its last checkpoint is %d, and the store is at %d", o.told, st.rev)
 	}
-	mayWait := !refreshed && (o.revision-1 > o.askedAt || len(o.sim.dialects) > 1)
+	mayWait := !refreshed && (o.revision-1 > o.askedAt || len(o.sim.servers) > 1)
 	o.check(!o.owed || mayWait || !o.sim.honest() || o.has > o.sim.store.rev, "never got the progress that it asked for")
 }

@@ -1,19 +1,23 @@
-// Package driver does the engine's I/O: it runs the gRPC streams, each with one sender
-// and one receiver, and opens them again when they break.
-package driver
+// Package core is the implementation of a Watcher. It does the engine's I/O: it runs the gRPC streams,
+// each with one sender and one receiver, and the engine's jobs.
+package core
 
 import (
+	"runtime"
 	"sync"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/members"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
+	"github.com/watchstream/etcdwatch/watchstream/internal/route"
 )
+
+// slice is how many watches a long job deals with before it lets go of the mutex.
+const slice = 256
 
 // Config is what a [Pool] works with.
 type Config struct {
 	Engines  engine.Config
-	Members  *members.Client
+	Router   route.Router
 	Reporter *report.Reporter
 }
 
@@ -32,11 +36,40 @@ type Pool struct {
 	mu       sync.Locker
 	groups   map[string]*group // by GroupKey
 	counters Counters
+	// working is set while a goroutine runs the engines' jobs.
+	working bool
 }
 
 // NewPool returns a pool whose engines are guarded by mu.
 func NewPool(mu sync.Locker, config Config) *Pool {
-	return &Pool{Config: config, mu: mu, groups: make(map[string]*group)}
+	p := &Pool{Config: config, mu: mu, groups: make(map[string]*group)}
+	p.Engines.Jobs = engine.Jobs{Slice: slice, Wake: p.startWork}
+	return p
+}
+
+func (p *Pool) startWork() {
+	if !p.working {
+		p.working = true
+		p.goroutines.Go(p.work)
+	}
+}
+
+func (p *Pool) work() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.Engines.Jobs.Work() {
+		// Let the consumers that this has woken run now, or another watch's would queue behind them all.
+		p.mu.Unlock()
+		runtime.Gosched()
+		p.mu.Lock()
+	}
+	p.working = false
+}
+
+// rest lets other goroutines take the mutex.
+func (p *Pool) rest() {
+	p.mu.Unlock()
+	p.mu.Lock() //nolint:staticcheck // the section that follows is the caller's
 }
 
 // RequestProgress passes the request to the engine for the given [GroupKey], if there is one.
@@ -44,7 +77,7 @@ func (p *Pool) RequestProgress(key string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if g := p.groups[key]; g != nil {
-		g.engine.RequestProgress()
+		g.engine.RequestProgress(nil)
 	}
 }
 
@@ -62,8 +95,8 @@ func (p *Pool) Streams() (all []engine.Summary) {
 	n := 0
 	for _, g := range p.groups {
 		all = g.engine.AppendSummaries(all)
-		if n++; n%p.Engines.Slice == 0 {
-			p.Engines.Rest()
+		if n++; n%slice == 0 {
+			p.rest()
 		}
 	}
 	return all

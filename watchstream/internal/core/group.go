@@ -1,14 +1,21 @@
-package driver
+package core
 
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+const (
+	minBackoff = 20 * time.Millisecond
+	maxBackoff = time.Second
 )
 
 // group is the watches that have the same outgoing gRPC metadata, and so can share a
@@ -19,6 +26,13 @@ type group struct {
 	// values is the first caller's context, without its deadline or cancellation.
 	values context.Context
 	engine *engine.Engine
+
+	// reconnecting is set from when a stream is given up until another connects.
+	reconnecting bool
+	// retries counts the attempts in a row that soon followed another. The latest began at lastRetry.
+	retries   int
+	lastRetry time.Time
+	backoff   backoff.Backoff
 }
 
 // GroupKey returns the same key for two contexts if their outgoing metadata is the same, or differs
@@ -45,7 +59,7 @@ func requiresLeader(ctx context.Context) bool {
 func (p *Pool) Engine(ctx context.Context, key string) *engine.Engine {
 	g := p.groups[key]
 	if g == nil {
-		g = &group{pool: p, key: key, values: context.WithoutCancel(ctx)}
+		g = &group{pool: p, key: key, values: context.WithoutCancel(ctx), backoff: backoff.Backoff{First: minBackoff, Limit: maxBackoff}}
 		g.engine = engine.New(&p.Engines, g)
 		p.groups[key] = g
 	}
@@ -53,10 +67,31 @@ func (p *Pool) Engine(ctx context.Context, key string) *engine.Engine {
 }
 
 // Start implements [engine.Host].
-func (g *group) Start(core *engine.Stream) engine.Driver {
-	s := newStream(g.values, g.pool, core)
-	g.pool.goroutines.Go(s.run)
+func (g *group) Start(inEngine *engine.Stream, apartFrom engine.Driver) engine.Driver {
+	s := newStream(g, inEngine)
+	if other, ok := apartFrom.(*stream); ok {
+		s.opening.ApartFrom = other.seat
+	}
+	var delay time.Duration
+	if g.reconnecting || s.opening.FreshToken {
+		delay = g.retryDelay()
+	}
+	g.pool.goroutines.Go(func() { s.run(delay) })
 	return s
+}
+
+// retryDelay returns how long to wait before an attempt that follows a failure. The first does not wait.
+func (g *group) retryDelay() (delay time.Duration) {
+	if time.Since(g.lastRetry) >= maxBackoff {
+		g.retries = 0
+		g.backoff.Reset()
+	}
+	if g.retries > 0 {
+		delay = g.backoff.Next()
+	}
+	g.retries++
+	g.lastRetry = time.Now().Add(delay)
+	return delay
 }
 
 // Idle implements [engine.Host].
