@@ -28,7 +28,7 @@ type source struct {
 	shared bool
 	// age counts the passes of [Stream.age] that have found it watching, up to provenAge.
 	age uint8
-	// needsSweep is set if it has had events since the last progress: see [Stream.sweep].
+	// needsSweep is set if it, or the source that it follows, has had events since the last progress: see [Stream.sweep].
 	needsSweep bool
 }
 
@@ -52,7 +52,7 @@ func (s *Stream) addSource(f *feed) *source {
 	if f.sources[0] == nil {
 		f.sources[0] = src
 	} else {
-		f.sources[1] = src
+		f.sources[1], src.needsSweep = src, f.sources[0].needsSweep
 	}
 	s.sources++
 	s.unsynced++
