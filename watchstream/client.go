@@ -7,7 +7,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/members"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 )
 
 // NewClient is [clientv3.New] with a [Watcher] installed, and with every call kept away
@@ -27,7 +27,7 @@ func NewClient(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	}
 	made := new(madeClient)
 	cfg.Context = context.WithValue(cmp.Or(cfg.Context, context.Background()), madeClientKey{}, made)
-	cli, reach, err := members.Connect(cfg, s.timing, streamOptions)
+	cli, reach, err := failover.Connect(cfg, s.failover())
 	if err != nil {
 		return nil, err
 	}

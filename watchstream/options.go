@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
-	"github.com/watchstream/etcdwatch/watchstream/internal/members"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 )
 
@@ -26,9 +26,9 @@ const (
 type Option func(*settings) error
 
 type settings struct {
-	logger        *zap.Logger // nil for the client's
-	backlogBudget int64
-	timing        members.Timing
+	logger                      *zap.Logger // nil for the client's
+	backlogBudget               int64
+	stallTimeout, cursorRefresh time.Duration
 	// sharedPrefixes is in order of length.
 	sharedPrefixes []string
 	share          bool
@@ -40,7 +40,8 @@ type settings struct {
 func newSettings(opts []Option) (settings, error) {
 	s := settings{
 		backlogBudget: defaultBacklogBudget,
-		timing:        members.Timing{StallTimeout: defaultStallTimeout, CursorRefresh: defaultCursorRefresh},
+		stallTimeout:  defaultStallTimeout,
+		cursorRefresh: defaultCursorRefresh,
 		share:         true,
 	}
 	for _, opt := range opts {
@@ -51,13 +52,17 @@ func newSettings(opts []Option) (settings, error) {
 			return s, err
 		}
 	}
-	if s.checkpoints && s.timing.CursorRefresh == 0 {
+	if s.checkpoints && s.cursorRefresh == 0 {
 		return s, errors.New("watchstream: WithCheckpoints needs the refresh that WithCursorRefresh(0) turns off: leave one of them out")
 	}
-	if s.standby && s.timing.StallTimeout == 0 {
+	if s.standby && s.stallTimeout == 0 {
 		return s, errors.New("watchstream: WithStandby needs the checks that WithStallTimeout(0) turns off: leave one of them out")
 	}
 	return s, clientcompat.Supported()
+}
+
+func (s *settings) failover() failover.Config {
+	return failover.Config{StallTimeout: s.stallTimeout, Logger: s.logger}
 }
 
 // WithLogger logs to logger in place of the client's. Keys and addresses are logged,
@@ -92,7 +97,7 @@ func WithBacklogBudget(bytes int64) Option {
 // Zero turns off the checks for dead links, partitions and rollbacks.
 func WithStallTimeout(d time.Duration) Option {
 	return func(s *settings) error {
-		s.timing.StallTimeout = d
+		s.stallTimeout = d
 		return checkInterval("WithStallTimeout", d)
 	}
 }
@@ -102,7 +107,7 @@ func WithStallTimeout(d time.Duration) Option {
 // Zero turns it off.
 func WithCursorRefresh(d time.Duration) Option {
 	return func(s *settings) error {
-		s.timing.CursorRefresh = d
+		s.cursorRefresh = d
 		return checkInterval("WithCursorRefresh", d)
 	}
 }

@@ -3,7 +3,7 @@ package watchstream
 import (
 	"time"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover/health"
 )
 
 // Stats is a snapshot of a [Watcher]. The unsigned fields only ever grow.
@@ -59,7 +59,7 @@ type Stats struct {
 func (w *Watcher) Stats() Stats {
 	streams, c := w.pool.Counters()
 	backlog, peak := w.hub.Backlog()
-	members, unwell := w.members.Survey(), 0
+	members, unwell := w.router.Survey(), 0
 	for _, m := range members {
 		if m.Symptom != health.None {
 			unwell++

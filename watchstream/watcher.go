@@ -17,7 +17,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/members"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -31,7 +31,7 @@ type Watcher struct {
 	maxSend   int
 	hub       *delivery.Hub
 	pool      *core.Pool
-	members   *members.Client
+	router    *failover.Client
 	engines   delivery.Engines
 	reporter  *report.Reporter
 	closeOnce sync.Once
@@ -53,17 +53,13 @@ func New(cli *clientv3.Client, opts ...Option) (*Watcher, error) {
 	if err != nil {
 		return nil, err
 	}
-	return watcherFor(cli, s, members.ForClient(cli, streamOptions(cli), s.timing)), nil
+	return watcherFor(cli, s, failover.ForClient(cli, s.failover())), nil
 }
 
-func streamOptions(cli *clientv3.Client) []grpc.CallOption {
-	return clientcompat.StreamOf(cli).Options
-}
-
-func watcherFor(cli *clientv3.Client, s settings, reach *members.Client) *Watcher {
+func watcherFor(cli *clientv3.Client, s settings, router *failover.Client) *Watcher {
 	s.logger = cmp.Or(s.logger, cli.GetLogger())
 	stream := clientcompat.StreamOf(cli)
-	w := newWatcher(s, reach)
+	w := newWatcher(s, router)
 	w.maxSend, w.pool.Engines.MaxEventSize = stream.MaxSend, stream.MaxReceive
 	w.pool.Engines.HasPassword = cli.Username != "" && cli.Password != ""
 	return w
@@ -80,25 +76,25 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 	if wc == nil {
 		err = errNilWatchClient
 	}
-	w := newWatcher(s, members.ForWatchClient(wc, []grpc.CallOption{
+	w := newWatcher(s, failover.ForWatchClient(wc, []grpc.CallOption{
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32), // as etcd's client has them
-	}, s.timing))
+	}, s.failover()))
 	w.broken = err
 	return w
 }
 
-func newWatcher(s settings, reach *members.Client) *Watcher {
+func newWatcher(s settings, router *failover.Client) *Watcher {
 	reporter := report.New(s.logger, s.onStateChange)
 	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget})
 	engines := engine.Config{
 		Share: s.share, Standby: s.standby, Checkpoints: s.checkpoints, PrefixDenied: reporter.PrefixDenied,
-		ProbePeriod: s.timing.StallTimeout * 5 / 2, RefreshPeriod: s.timing.CursorRefresh,
+		ProbePeriod: s.stallTimeout * 5 / 2, RefreshPeriod: s.cursorRefresh,
 	}
 	for _, prefix := range s.sharedPrefixes {
 		engines.SharedPrefixes = append(engines.SharedPrefixes, wire.Spec{Key: prefix, End: clientv3.GetPrefixRangeEnd(prefix)})
 	}
-	pool := core.NewPool(hub, core.Config{Engines: engines, Router: members.Router{Client: reach}, Reporter: reporter})
-	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, members: reach, engines: pool.Engine, reporter: reporter}
+	pool := core.NewPool(hub, core.Config{Engines: engines, Router: router, Reporter: reporter})
+	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, router: router, engines: pool.Engine, reporter: reporter}
 }
 
 var stockWatcher = reflect.TypeOf(clientv3.NewWatchFromWatchClient(nil, nil))
@@ -166,6 +162,7 @@ func (w *Watcher) Close() error {
 	w.closeOnce.Do(func() {
 		w.hub.Close()
 		w.pool.Wait()
+		w.router.Close()
 		w.reporter.Close()
 	})
 	return nil

@@ -13,8 +13,8 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
-	"github.com/watchstream/etcdwatch/watchstream/internal/members"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover/health"
 )
 
 // stuckAfter is how long a response may wait before its watch counts as stuck. Any consumer
@@ -72,19 +72,14 @@ type watch struct {
 	OldestUnread  float64 `json:"oldest_unread_seconds"`
 }
 
-var healthNames = map[health.Symptom]string{
-	health.None: "well", health.Behind: "behind", health.Leaderless: "no leader",
-	health.Learner: "learner", health.Silent: "silent", health.Unconnected: "unreachable",
-}
-
 func takeSnapshot(ctx context.Context, w *watchstream.Watcher, q query) (snapshot, error) {
 	stats, pool := w.Stats(), bridge.PoolOf(w)
 	s := snapshot{Members: []member{}, Totals: totals{
 		ServerWatches: stats.Feeds, BacklogBytes: stats.BacklogBytes, OldestUnread: stats.OldestUnread.Seconds(),
 	}}
-	for _, c := range pool.Router.(members.Router).Survey() {
+	for _, c := range pool.Router.(*failover.Client).Survey() {
 		s.Members = append(s.Members, member{
-			Endpoint: text(c.Endpoint), Health: healthNames[c.Symptom], Avoided: c.Avoided,
+			Endpoint: text(c.Endpoint), Health: c.Symptom.String(), Avoided: c.Avoided,
 			Revision: c.Revision, RoundTrip: c.RoundTrip.Seconds(),
 		})
 		if c.Symptom != health.None {

@@ -91,7 +91,9 @@ func (r *Reporter) Unread(key string, age time.Duration, events, others int) {
 
 // MemberUnwell logs that the member at endpoint has a symptom that lasts.
 func (r *Reporter) MemberUnwell(endpoint, symptom string) {
-	r.log.Post(func() { r.logger.Warn("member is unwell", zap.String("endpoint", endpoint), zap.String("symptom", symptom)) })
+	r.log.Post(func() {
+		r.logger.Warn("member is unwell", zap.String("endpoint", endpoint), zap.String("symptom", symptom))
+	})
 }
 
 // MemberRecovered logs that the member at endpoint is well again.
