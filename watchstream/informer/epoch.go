@@ -7,7 +7,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 // An epoch is the time from one list to the next. Revisions can be compared
@@ -46,5 +46,5 @@ func (e *epoch) ended() bool { return e.ctx.Err() != nil }
 // contradiction returns an error if a linearizable read, sent after the snapshot
 // was made, has a lower revision or another cluster id.
 func (s *Snapshot) contradiction(read *pb.ResponseHeader) error {
-	return health.History{ClusterID: s.epoch.clusterID, Revision: s.revision}.Contradiction(read.GetClusterId(), read.GetRevision())
+	return wire.History{ClusterID: s.epoch.clusterID, Revision: s.revision}.Contradiction(wire.HeaderFrom(read))
 }

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 var (
@@ -149,7 +149,7 @@ func (o *owner) follow(e *epoch) error {
 }
 
 func needsList(err error) bool {
-	return errors.Is(err, rpctypes.ErrCompacted) || errors.Is(err, watchstream.ErrClusterChanged) ||
+	return errors.Is(err, rpctypes.ErrCompacted) || errors.Is(err, wire.ErrClusterChanged) ||
 		errors.Is(err, errDiverged) || errors.Is(err, errOvertaken) ||
 		status.Code(err) == codes.ResourceExhausted // A response that is too large would only come again.
 }
@@ -201,7 +201,7 @@ func (o *owner) apply(w *watch, resp *clientv3.WatchResponse) error {
 	o.monitor.heard()
 	// grpc-proxy leaves the id out of some headers.
 	if id := resp.Header.GetClusterId(); id != 0 && id != o.applied.epoch.clusterID {
-		return watchstream.ErrClusterChanged
+		return wire.ErrClusterChanged
 	}
 	if resp.IsProgressNotify() && w.honest.Load() {
 		w.answered.Store(true)

@@ -12,9 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
-	"github.com/watchstream/etcdwatch/watchstream/internal/health"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -123,7 +121,7 @@ func (r *remote) present(ctx context.Context, s *Snapshot) (*pb.ResponseHeader, 
 			return nil, err
 		}
 		err = s.contradiction(resp.Header)
-		if err != nil && reads < health.Witnesses {
+		if err != nil && reads < wire.Witnesses {
 			continue
 		}
 		if err != nil {
@@ -153,7 +151,7 @@ func (r *remote) list(ctx context.Context, maxPage int64) (*tree, *pb.ResponseHe
 		if first == nil {
 			first = page.Header
 		} else if page.Header.GetClusterId() != first.GetClusterId() {
-			return nil, nil, watchstream.ErrClusterChanged
+			return nil, nil, wire.ErrClusterChanged
 		}
 
 		var bytes int64

@@ -9,8 +9,10 @@ type Header struct {
 }
 
 // HeaderOf returns the header of r, which is zero if r has none.
-func HeaderOf(r *pb.WatchResponse) Header {
-	h := r.GetHeader()
+func HeaderOf(r *pb.WatchResponse) Header { return HeaderFrom(r.GetHeader()) }
+
+// HeaderFrom converts the header of any response. It may be nil.
+func HeaderFrom(h *pb.ResponseHeader) Header {
 	return Header{
 		ClusterID: h.GetClusterId(),
 		MemberID:  h.GetMemberId(),

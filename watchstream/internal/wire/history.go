@@ -27,11 +27,32 @@ func (h *History) Observe(header Header) error {
 	switch {
 	case header.ClusterID == 0: // a proxy made this header up, so its revision means nothing
 	case h.ClusterID != 0 && h.ClusterID != header.ClusterID:
-		return fmt.Errorf("%w: its id was %x and is now %x", ErrClusterChanged, h.ClusterID, header.ClusterID)
+		return h.replacedBy(header.ClusterID)
 	default:
 		h.ClusterID, h.Revision = header.ClusterID, max(h.Revision, header.Revision)
 	}
 	return nil
+}
+
+// Witnesses is how many quorum reads in a row must contradict a [History] to prove that it is lost. One
+// is not enough, because some releases of etcd can serve a stale read.
+const Witnesses = 2
+
+// Contradiction returns an error if the header of a quorum read has another cluster id or a lower
+// revision than h. The read must have begun after h was recorded.
+func (h History) Contradiction(read Header) error {
+	switch {
+	case read.ClusterID != h.ClusterID:
+		return h.replacedBy(read.ClusterID)
+	case read.Revision < h.Revision:
+		return fmt.Errorf("%w: it was at revision %d and is now at %d", ErrClusterChanged, h.Revision, read.Revision)
+	default:
+		return nil
+	}
+}
+
+func (h History) replacedBy(clusterID uint64) error {
+	return fmt.Errorf("%w: its id was %x and is now %x", ErrClusterChanged, h.ClusterID, clusterID)
 }
 
 // Fingerprint is enough of an event to tell whether the store still agrees with it.
