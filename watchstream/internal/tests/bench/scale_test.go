@@ -49,6 +49,22 @@ func BenchmarkIdle(b *testing.B) {
 	cell := func(who client) string { return fmt.Sprintf("%d B, %.0f goroutine", sizes[who], goroutines[who]) }
 	addRow("An idle watch with its own context", cell(stock), cell(ours), fmt.Sprintf("%.2fx less", float64(sizes[stock])/float64(sizes[ours])))
 	addRow("  under a shared prefix", "", cell(shared), fmt.Sprintf("%.2fx less", float64(sizes[stock])/float64(sizes[shared])))
+	own := contextSize(n)
+	addRow("  beyond the caller's context", bytes(sizes[stock]-own), bytes(sizes[ours]-own),
+		fmt.Sprintf("%.2fx less", float64(sizes[stock]-own)/float64(sizes[ours]-own)))
+}
+
+// contextSize returns the memory of a context that can be cancelled, with its Done channel.
+func contextSize(n int) int {
+	cancels := make([]context.CancelFunc, n)
+	defer runtime.KeepAlive(cancels)
+	before := memory()
+	for i := range cancels {
+		var ctx context.Context
+		ctx, cancels[i] = context.WithCancel(context.Background())
+		ctx.Done()
+	}
+	return (memory() - before) / n
 }
 
 func BenchmarkKill(b *testing.B) {
