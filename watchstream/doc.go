@@ -18,8 +18,8 @@
 //
 // Responses that a watch's consumer has yet to read are its backlog. When all backlogs together pass
 // the budget (see [WithBacklogBudget]), the watches with the largest are paused. Once its backlog has
-// been read, a paused watch continues from where it stopped. If that revision has been compacted by
-// then, it ends with rpctypes.ErrCompacted.
+// been read, or sooner if the budget has room, a paused watch continues from where it stopped. If that
+// revision has been compacted by then, it ends with rpctypes.ErrCompacted.
 //
 // To find a watch that nobody reads, see [Watcher.Watches] and package inspect.
 //

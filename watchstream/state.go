@@ -19,9 +19,9 @@ const (
 	// Stalled is a stream that is not working. If there is a better endpoint, Reconnecting follows at
 	// once. If not, the Watcher keeps looking for one.
 	Stalled
-	// Paused is a watch that gets no more events until its backlog has been read.
+	// Paused is a watch that gets no more events until there is room for them.
 	Paused
-	// Resumed is a paused watch whose backlog has been read.
+	// Resumed is a paused watch that goes on, because its backlog has been read or the budget has room.
 	Resumed
 	// Failed is a stream that has ended for good, and with it its watches.
 	Failed
