@@ -3,9 +3,6 @@ package watchstream
 import (
 	"errors"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -19,10 +16,4 @@ var (
 	errNoConnection = errors.New("watchstream: the client has no gRPC connection: use inprocess.NewClient " +
 		"for a server in this process, or NewFromWatchClient for any other transport")
 	errNilWatchClient = errors.New("watchstream: the WatchClient is nil: pass etcdserverpb.NewWatchClient(conn)")
-	errClosed         = errors.New("watchstream: the Watcher is closed")
 )
-
-func tooLarge(size, limit int) error {
-	return status.Errorf(codes.ResourceExhausted, "watchstream: the watch request is larger than the client may send "+
-		"(%d vs. %d bytes): shorten the key, or raise MaxCallSendMsgSize", size, limit)
-}

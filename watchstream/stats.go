@@ -3,6 +3,7 @@ package watchstream
 import (
 	"time"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 	"github.com/watchstream/etcdwatch/watchstream/internal/failover/health"
 )
 
@@ -57,9 +58,10 @@ type Stats struct {
 // Stats returns the Watcher's present figures. Its cost grows with the number of watches that have
 // something unread, but it holds up none of them. It works after Close.
 func (w *Watcher) Stats() Stats {
-	streams, c := w.pool.Counters()
-	backlog, peak := w.hub.Backlog()
-	members, unwell := w.router.Survey(), 0
+	pool := w.core().Pool()
+	streams, c := pool.Counters()
+	backlogs := w.core().Backlogs()
+	members, unwell := pool.Router.(*failover.Client).Survey(), 0
 	for _, m := range members {
 		if m.Symptom != health.None {
 			unwell++
@@ -75,9 +77,9 @@ func (w *Watcher) Stats() Stats {
 		UnwellMembers:    unwell,
 		QueueDepth:       c.Depth,
 		QueuePeak:        c.Peak,
-		BacklogBytes:     backlog,
-		BacklogPeakBytes: peak,
-		OldestUnread:     w.hub.OldestUnread(),
+		BacklogBytes:     backlogs.Bytes,
+		BacklogPeakBytes: backlogs.PeakBytes,
+		OldestUnread:     backlogs.Age,
 		CancelsSent:      c.CancelsSent,
 		CancelsCoalesced: c.CancelsCoalesced,
 		Reconnects:       streams.Reconnects,

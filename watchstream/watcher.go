@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"reflect"
-	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -15,7 +14,6 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/core"
-	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
@@ -24,18 +22,9 @@ import (
 
 // Watcher is a [clientv3.Watcher]. It is safe for concurrent use, and holds no
 // goroutine or stream while it has no watch.
-type Watcher struct {
-	// broken is the error that every watch ends with. It is set by a constructor that cannot return
-	// one.
-	broken    error
-	maxSend   int
-	hub       *delivery.Hub
-	pool      *core.Pool
-	router    *failover.Client
-	engines   delivery.Engines
-	reporter  *report.Reporter
-	closeOnce sync.Once
-}
+type Watcher core.Watcher
+
+func (w *Watcher) core() *core.Watcher { return (*core.Watcher)(w) }
 
 var _ clientv3.Watcher = (*Watcher)(nil)
 
@@ -59,10 +48,10 @@ func New(cli *clientv3.Client, opts ...Option) (*Watcher, error) {
 func watcherFor(cli *clientv3.Client, s settings, router *failover.Client) *Watcher {
 	s.logger = cmp.Or(s.logger, cli.GetLogger())
 	stream := clientcompat.StreamOf(cli)
-	w := newWatcher(s, router)
-	w.maxSend, w.pool.Engines.MaxEventSize = stream.MaxSend, stream.MaxReceive
-	w.pool.Engines.HasPassword = cli.Username != "" && cli.Password != ""
-	return w
+	config := s.forCore(router)
+	config.MaxSend, config.Engines.MaxEventSize = stream.MaxSend, stream.MaxReceive
+	config.Engines.HasPassword = cli.Username != "" && cli.Password != ""
+	return (*Watcher)(core.NewWatcher(config))
 }
 
 // NewFromWatchClient returns a Watcher over wc. With only wc it can neither choose an endpoint nor
@@ -76,16 +65,15 @@ func NewFromWatchClient(wc pb.WatchClient, opts ...Option) *Watcher {
 	if wc == nil {
 		err = errNilWatchClient
 	}
-	w := newWatcher(s, failover.ForWatchClient(wc, []grpc.CallOption{
+	config := s.forCore(failover.ForWatchClient(wc, []grpc.CallOption{
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32), // as etcd's client has them
 	}, s.failover()))
-	w.broken = err
-	return w
+	config.Broken = err
+	return (*Watcher)(core.NewWatcher(config))
 }
 
-func newWatcher(s settings, router *failover.Client) *Watcher {
+func (s settings) forCore(router *failover.Client) core.Settings {
 	reporter := report.New(s.logger, s.onStateChange)
-	hub := delivery.NewHub(delivery.Config{Reporter: reporter, Budget: s.backlogBudget})
 	engines := engine.Config{
 		Share: s.share, Standby: s.standby, Checkpoints: s.checkpoints, PrefixDenied: reporter.PrefixDenied,
 		ProbePeriod: s.stallTimeout * 5 / 2, RefreshPeriod: s.cursorRefresh,
@@ -93,8 +81,11 @@ func newWatcher(s settings, router *failover.Client) *Watcher {
 	for _, prefix := range s.sharedPrefixes {
 		engines.SharedPrefixes = append(engines.SharedPrefixes, wire.Spec{Key: prefix, End: clientv3.GetPrefixRangeEnd(prefix)})
 	}
-	pool := core.NewPool(hub, core.Config{Engines: engines, Router: router, Reporter: reporter})
-	return &Watcher{maxSend: math.MaxInt32, hub: hub, pool: pool, router: router, engines: pool.Engine, reporter: reporter}
+	return core.Settings{
+		Config:  core.Config{Engines: engines, Router: router, Reporter: reporter},
+		Budget:  s.backlogBudget,
+		MaxSend: math.MaxInt32,
+	}
 }
 
 var stockWatcher = reflect.TypeOf(clientv3.NewWatchFromWatchClient(nil, nil))
@@ -118,52 +109,19 @@ func checkClient(cli *clientv3.Client) error {
 // Watch watches a key or a range, as [clientv3.Watcher] describes. It returns once the
 // server has the watch, the watch has failed or ctx has ended.
 func (w *Watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
-	if ctx.Err() != nil {
-		return delivery.Ended(nil)
-	}
-	req, err := w.parse(key, opts)
-	if err != nil {
-		return delivery.Ended(err)
-	}
-	return w.hub.Watch(ctx, w.engines, core.GroupKey(ctx), req)
-}
-
-func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watch, error) {
-	if w.broken != nil {
-		return clientcompat.Watch{}, w.broken
-	}
-	req, err := clientcompat.ParseWatch(key, opts)
-	// If such a request were sent, gRPC would end the whole stream, with everyone else's watches.
-	if size := len(req.Spec.Key) + len(req.Spec.End) + wire.CreateOverhead; err == nil && size > w.maxSend {
-		err = tooLarge(size, w.maxSend)
-	}
-	return req, err
+	return w.core().Watch(ctx, key, opts)
 }
 
 // RequestProgress has a progress notice sent to every watch whose context has the same
 // outgoing gRPC metadata as ctx. It does not wait for them. Calls that overlap may be
 // served by one notice.
 func (w *Watcher) RequestProgress(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if w.hub.Closed() {
-		return errClosed
-	}
-	if group := core.GroupKey(ctx); !w.hub.RequestPrivateProgress(ctx, group) {
-		w.pool.RequestProgress(group)
-	}
-	return w.broken
+	return w.core().RequestProgress(ctx)
 }
 
 // Close closes the channel of every watch, discarding backlogs, and waits for the
 // Watcher's goroutines. It leaves the client's connection open, and always returns nil.
 func (w *Watcher) Close() error {
-	w.closeOnce.Do(func() {
-		w.hub.Close()
-		w.pool.Wait()
-		w.router.Close()
-		w.reporter.Close()
-	})
+	w.core().Close()
 	return nil
 }

@@ -4,11 +4,6 @@ import (
 	"iter"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
-	"github.com/watchstream/etcdwatch/watchstream/internal/core"
-	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 )
 
@@ -49,7 +44,7 @@ var stageStates = [...]State{
 // is open throughout the loop is yielded once. One that opens or ends meanwhile may be left out.
 func (w *Watcher) Watches() iter.Seq[WatchInfo] {
 	return func(yield func(WatchInfo) bool) {
-		for st := range w.hub.Watches() {
+		for st := range w.core().Watches() {
 			if !yield(WatchInfo{
 				Key: st.Spec.Key, RangeEnd: st.Spec.End, State: stageStates[st.Stage], Revision: st.Revision,
 				Member: st.Addr, StandbyMember: st.StandbyAddr,
@@ -58,13 +53,5 @@ func (w *Watcher) Watches() iter.Seq[WatchInfo] {
 				return
 			}
 		}
-	}
-}
-
-func init() {
-	bridge.PoolOf = func(w clientv3.Watcher) *core.Pool { return w.(*Watcher).pool }
-	bridge.SourceOf = func(watcher clientv3.Watcher) delivery.Source {
-		w := watcher.(*Watcher)
-		return delivery.Source{Hub: w.hub, Engines: w.engines, Broken: w.broken, MaxSend: w.maxSend}
 	}
 }

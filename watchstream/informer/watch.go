@@ -11,7 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
+	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -34,7 +34,7 @@ var streams atomic.Uint64
 // is catching up, so the informer must not share with the caller's other watches.
 // watchstream's Watcher solves both itself, and puts all informers on one stream.
 func withOwnStream(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(delivery.WithPrivateProgress(ctx), wire.InformerKey, strconv.FormatUint(streams.Add(1), 10))
+	return metadata.AppendToOutgoingContext(core.WithPrivateProgress(ctx), wire.InformerKey, strconv.FormatUint(streams.Add(1), 10))
 }
 
 // A watch is one call of Watch, and what is known of the progress on its stream.

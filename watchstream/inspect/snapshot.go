@@ -11,7 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/watchstream"
-	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
+	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 	"github.com/watchstream/etcdwatch/watchstream/internal/failover/health"
@@ -73,7 +73,7 @@ type watch struct {
 }
 
 func takeSnapshot(ctx context.Context, w *watchstream.Watcher, q query) (snapshot, error) {
-	stats, pool := w.Stats(), bridge.PoolOf(w)
+	stats, pool := w.Stats(), (*core.Watcher)(w).Pool()
 	s := snapshot{Members: []member{}, Totals: totals{
 		ServerWatches: stats.Feeds, BacklogBytes: stats.BacklogBytes, OldestUnread: stats.OldestUnread.Seconds(),
 	}}

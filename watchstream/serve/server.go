@@ -12,9 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/watchstream"
-	"github.com/watchstream/etcdwatch/watchstream/internal/bridge"
-	"github.com/watchstream/etcdwatch/watchstream/internal/delivery"
-	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+	"github.com/watchstream/etcdwatch/watchstream/internal/core"
 )
 
 // errReconnect has the code on which etcd's clients open a new stream and resume their watches.
@@ -25,9 +23,9 @@ var errReconnect = status.Error(codes.Unavailable, "watchstream: the server is s
 // The events in its responses are shared between clients, so an interceptor must not edit them.
 type Server struct {
 	pb.UnimplementedWatchServer
-	source delivery.Source
-	quota  quota
-	pacer  pacer
+	watcher *core.Watcher
+	quota   quota
+	pacer   pacer
 
 	closing   chan struct{}
 	closeOnce sync.Once
@@ -43,12 +41,12 @@ func NewServer(w *watchstream.Watcher, opts ...Option) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	source := bridge.SourceOf(w)
-	if source.Broken != nil {
-		return nil, source.Broken
+	watcher := (*core.Watcher)(w)
+	if err := watcher.Broken(); err != nil {
+		return nil, err
 	}
-	limits.keys = source.MaxSend - wire.CreateOverhead
-	return &Server{source: source, quota: quota{limits: limits}, closing: make(chan struct{})}, nil
+	limits.keys = watcher.MaxKeys()
+	return &Server{watcher: watcher, quota: quota{limits: limits}, closing: make(chan struct{})}, nil
 }
 
 // Watch serves one client's stream.

@@ -65,8 +65,7 @@ func newSession(s *Server, stream pb.Watch_WatchServer) *session {
 		server: s, stream: stream, tab: tab{quota: &s.quota},
 		bell: make(chan struct{}, 1), asked: make(chan struct{}, 1), failure: make(chan error, 1), over: make(chan struct{}), received: make(chan struct{}),
 	}
-	ctx := upstreamContext(stream.Context())
-	c.outlet = delivery.NewOutlet[watch](ctx, s.source, core.GroupKey(ctx), c.ring)
+	c.outlet = core.NewOutlet[watch](upstreamContext(stream.Context()), s.watcher, c.ring)
 	s.quota.streams.Add(1)
 	return c
 }

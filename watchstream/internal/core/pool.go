@@ -72,15 +72,6 @@ func (p *Pool) rest() {
 	p.mu.Lock() //nolint:staticcheck // the section that follows is the caller's
 }
 
-// RequestProgress passes the request to the engine for the given [GroupKey], if there is one.
-func (p *Pool) RequestProgress(key string) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if g := p.groups[key]; g != nil {
-		g.engine.RequestProgress(nil)
-	}
-}
-
 // Counters returns the present figures.
 func (p *Pool) Counters() (Counters, engine.Counters) {
 	p.mu.Lock()

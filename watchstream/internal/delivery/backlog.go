@@ -7,150 +7,227 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// recountWhenSpent is how many channels are checked for having been read, for each new response, while
-// the budget is spent. At other times, checking two for each one that is listed keeps the list short.
-const recountWhenSpent = 16
+const (
+	// Checking two unconfirmed backlogs for each new one keeps their list short. While the budget is
+	// spent, more are checked, and for every response.
+	confirmsPerBacklog = 2
+	confirmsWhenSpent  = 16
+)
 
 var responseSize = int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
 
-// charge counts a watch's own copy of bt.Events[from:to] against the budget. The copy does not keep
-// bt alive, so bt itself is counted only while a backlog holds it.
-func (b *backlog) charge(bt *batch.Batch, from, to int) copied {
-	c := copied{since: time.Duration(bt.HeldSince.Load()), events: to - from, bytes: responseSize + bt.CopySize(from, to)}
-	bt.Copied.Store(true)
-	b.account.own(c.bytes)
-	return c
+// backlog is what a [Channel] has while its consumer is behind: the response in the Go channel, and the
+// queue behind that.
+type backlog struct {
+	collection.Links[backlog] // on budget.unconfirmed, or on a list of the copiers
+	queue[unlabelled]
+	watch   Watch
+	channel *Channel
+
+	state     backlogState
+	inChannel copied
+	ending    *ending // nil until the watch ends
+	// cancelled has whoever serves the backlog next close the channel. stop is closed then too, to wake
+	// the backlog's goroutine. It is nil unless the state is blocked.
+	cancelled bool
+	stop      chan struct{}
+
+	// refused is set if the watch is to be resumed once the queue is empty.
+	refused bool
+	// place is one more than its index in the hub's paused backlogs, or 0. reserved is the room that
+	// was set aside when it was resumed from there, or 0.
+	place    int
+	reserved int64
 }
 
-// sent notes that c is now in the channel. The channel holds one response, so the previous one has
-// been read.
-func (b *backlog) sent(c copied) {
-	b.account.own(-b.inChannel.bytes)
+type (
+	backlogList = collection.List[backlog, *backlog]
+	unlabelled  struct{}
+)
+
+// backlogState says who serves a backlog next.
+type backlogState uint8
+
+const (
+	unused      backlogState = iota // nobody: it is new
+	unconfirmed                     // nobody: the queue is empty, and the channel may have been read
+	copying                         // a copier, which has it on a list or is sending a response
+	blocked                         // its own goroutine, which waits for the consumer
+)
+
+// copied is one response that was made for the watch. It does not keep its batch alive.
+type copied struct {
+	queuedAt time.Duration
+	bytes    int64
+	events   int
+}
+
+// ending is the last response of a watch that has ended.
+type ending struct {
+	spec wire.Spec
+	// response is slow, so it is called without the mutex.
+	response func() clientv3.WatchResponse
+}
+
+// schedule sees to it that somebody serves the backlog.
+func (b *backlog) schedule() {
+	switch b.state {
+	case copying, blocked:
+		return
+	case unconfirmed:
+		b.hub.budget.unconfirmed.Remove(b)
+	case unused:
+	}
+	b.state = copying
+	b.hub.assign(b)
+}
+
+// over reports whether nothing more is to be sent from the queue, now or later.
+func (b *backlog) over() bool { return b.cancelled || (b.ending != nil && b.empty()) }
+
+// next plans the response to send next, and counts it against the budget. The queue must not be empty.
+func (b *backlog) next() transfer {
+	r := b.front()
+	t := transfer{backlog: b, ch: b.channel.ch, batch: r.Batch, from: r.From, to: b.extent(r)}
+	t.bytes = responseSize + r.Batch.CopySize(t.from, t.to)
+	r.Batch.Copied = true
+	b.own(t.bytes)
+	if len(t.ch) == 0 {
+		b.setInChannel(copied{})
+	}
+	return t
+}
+
+// extent returns the index at which the response for r ends. If many watches share a batch, their
+// copies together can be far larger than it, so when the budget is short each gets one revision at a
+// time.
+func (b *backlog) extent(r Reference) int {
+	events := r.Batch.Events
+	shared := r.Batch.Copied || r.Batch.Holders > 1
+	// The size is an estimate, since measuring the rest for each revision would take quadratic time.
+	if r.events() <= 1 || !shared || b.hub.budget.affords(r.Batch.Size()*int64(r.events())/int64(len(events))) {
+		return len(events)
+	}
+	return batch.FirstAfter(events, events[r.From].Kv.ModRevision)
+}
+
+// sent takes the events of t off the queue, and reports whether the caller has more to send. If not,
+// the caller must not use the backlog again.
+func (b *backlog) sent(t transfer) (hasMore bool) {
+	// The channel holds one response, so the previous one has been read.
+	b.setInChannel(copied{queuedAt: t.batch.QueuedAt, bytes: t.bytes, events: t.to - t.from})
+	if t.to < len(t.batch.Events) {
+		b.skip(t.to - t.from)
+	} else {
+		b.drop()
+	}
+	switch {
+	case b.over():
+		b.finish()
+	case b.empty():
+		b.drained()
+	default:
+		return true
+	}
+	return false
+}
+
+func (b *backlog) setInChannel(c copied) {
+	b.own(-b.inChannel.bytes)
 	b.inChannel = c
 }
 
-// unlockAndList unlocks the backlog. If its only response is in the channel, no pump will notice when
-// that is read, so it is listed with the budget, which checks from time to time.
-func (b *backlog) unlockAndList() {
-	list := b.state == unread && !b.listed
-	b.listed = b.listed || list
-	b.mu.Unlock()
-	budget, n := b.account.budget, 2
-	if list {
-		budget.list(b)
-	}
-	if budget.spent() {
-		n = recountWhenSpent
-	}
-	if list || n > 2 {
-		budget.recount(n)
+func (b *backlog) drop() {
+	_, r := b.pop()
+	b.release(r)
+}
+
+// drained is called when the last of the queue has been sent.
+func (b *backlog) drained() {
+	h, w, refused := b.hub, b.watch, b.refused
+	h.paused.forget(b)
+	b.refused, b.stop = false, nil
+	b.awaitReading()
+	if refused {
+		h.resume(w)
 	}
 }
 
-// stillUnread reports whether a backlog that the budget has listed is to stay on the list.
-func (b *backlog) stillUnread() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.retireIfRead()
-	b.listed = b.state == unread
-	return b.listed
-}
-
-// retireIfRead takes the backlog from its mailbox if the consumer has had all of it.
-func (b *backlog) retireIfRead() {
-	if b.state == unread && len(b.mailbox.ch) == 0 {
-		b.settle(retired)
-		b.mailbox.backlog.CompareAndSwap(b, nil)
-	}
-}
-
-// settle gives all the backlog's bytes back to the budget, and puts it in a final state.
-func (b *backlog) settle(state backlogState) {
-	b.sent(copied{})
-	for b.runs.Len() > 0 {
-		b.advance(len(b.runs.Front().first.Events))
-	}
-	b.account.budget.backlogs.Add(-1)
-	b.owner.post().register.remove(&b.entry)
-	b.state = state
-}
-
-// advance drops the oldest batch's events before the index to. If none is left, it drops the batch.
-func (b *backlog) advance(to int) {
-	r := b.runs.First()
-	b.events -= to - r.from
-	if r.from = to; to < len(r.first.Events) {
+// awaitReading frees the backlog, whose queue is empty, now or when the channel is found to be read.
+func (b *backlog) awaitReading() {
+	if len(b.channel.ch) == 0 {
+		b.free()
 		return
 	}
-	b.account.release(r.first)
-	if r.first != r.last {
-		r.first, r.from = r.first.Next(), 0
-		return
-	}
-	b.runs.Pop()
-	b.account.own(-runSize)
+	budget := &b.hub.budget
+	b.state = unconfirmed
+	budget.unconfirmed.Push(b)
+	budget.confirm(confirmsPerBacklog)
 }
 
-func (b *backlog) startPump() {
-	if b.state == unread {
-		b.state, b.stop = pumping, make(chan struct{})
-		b.owner.post().goroutines.Go(b.pump)
+func (b *backlog) freeIfRead() {
+	if b.state == unconfirmed && len(b.channel.ch) == 0 {
+		b.free()
 	}
 }
 
-func (b *backlog) pump() {
-	o, p := b.owner, b.owner.post()
-	b.mu.Lock()
-	for b.runs.Len() > 0 && !b.stopped() {
-		bt, from := b.runs.Front().first, b.runs.Front().from
-		to := p.extent(bt, from)
-		c := b.charge(bt, from, to)
-		b.mu.Unlock()
-		b.send(response(bt, from, to))
-		b.mu.Lock()
-		b.sent(c)
-		b.advance(to)
+// free takes the backlog, whose queue is empty, from its channel.
+func (b *backlog) free() {
+	h := b.hub
+	if b.state == unconfirmed {
+		h.budget.unconfirmed.Remove(b)
 	}
-	if b.last == nil && !b.stopped() {
-		refused := b.refused
-		b.state, b.refused = unread, false
-		b.unlockAndList()
-		if refused {
-			o.drained()
-		}
-		return
-	}
-	last := b.last
-	b.mu.Unlock()
-	if last != nil {
-		if r, ok := last(); ok {
-			b.send(r)
-		}
-	}
-	b.mu.Lock()
-	b.settle(closed)
-	b.mu.Unlock()
-	close(b.mailbox.ch)
-	o.finished()
+	b.setInChannel(copied{})
+	b.channel.backlog = nil
+	*b = backlog{queue: queue[unlabelled]{runs: b.runs}}
+	h.spare.Put(b)
 }
 
-func (b *backlog) send(r clientv3.WatchResponse) {
-	// Once one response has been discarded, no later one may get through.
-	if !b.stopped() {
-		select {
-		case b.mailbox.ch <- r:
-		case <-b.stop:
-		}
+func (b *backlog) cancel() {
+	b.cancelled = true
+	b.hub.paused.forget(b)
+	switch b.state {
+	case unused, unconfirmed:
+		b.close()
+	case blocked:
+		close(b.stop)
+	case copying:
 	}
 }
 
-func (b *backlog) stopped() bool {
-	select {
-	case <-b.stop:
-		return true
+// close discards the queue and closes the channel.
+func (b *backlog) close() {
+	ch := b.channel.ch
+	b.hub.paused.forget(b)
+	for !b.empty() {
+		b.drop()
+	}
+	b.free()
+	close(ch)
+}
+
+func (b *backlog) measure(now time.Duration) Unread {
+	u := Unread{Events: b.events, Bytes: b.bytes}
+	switch {
+	case b.inChannel.bytes > 0 && len(b.channel.ch) > 0:
+		u.Events += b.inChannel.events
+		u.Age = max(1, now-b.inChannel.queuedAt)
+	case !b.empty():
+		u.Age = max(1, now-b.front().Batch.QueuedAt)
 	default:
-		return false
+		b.freeIfRead()
+		return Unread{}
 	}
+	return u
+}
+
+func (b *backlog) key() string {
+	if b.ending != nil {
+		return b.ending.spec.Key
+	}
+	return b.watch.Key()
 }

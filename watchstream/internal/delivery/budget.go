@@ -1,8 +1,8 @@
 package delivery
 
 import (
-	"sync"
-	"sync/atomic"
+	"math"
+	"time"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
@@ -12,92 +12,100 @@ import (
 // one stuck watch would get every healthy one paused at its first burst.
 const headroom = 8
 
-// budget accounts for the bytes in all backlogs of one Watcher, and decides which of
-// them may grow. It is safe for concurrent use.
+// budget counts the bytes in all backlogs of one Watcher.
 type budget struct {
 	limit      int64 // 0 for none
-	used, peak atomic.Int64
-	backlogs   atomic.Int64
-
-	// Go gives no signal when a channel is read. So the backlogs whose only response is in the channel
-	// are listed here, and checked in turn.
-	mu     sync.Mutex
-	unread collection.FIFO[*backlog]
+	used, peak int64
+	// accounts has those that hold anything, and backlogs is their number.
+	accounts collection.WalkList[account, *account]
+	backlogs int64
+	// unconfirmed has the backlogs whose only response is in the channel. Go gives no signal when a
+	// channel is read, so they are checked in turn.
+	unconfirmed backlogList
 }
 
 func (b *budget) add(n int64) {
-	used := b.used.Add(n)
-	for peak := b.peak.Load(); used > peak && !b.peak.CompareAndSwap(peak, used); {
-		peak = b.peak.Load()
+	b.used += n
+	b.peak = max(b.peak, b.used)
+}
+
+// hold counts a reference to bt. The batch counts once, however many there are.
+func (b *budget) hold(bt *batch.Batch) {
+	bt.Holders++
+	if bt.Holders == 1 {
+		b.add(bt.Size())
 	}
 }
 
-func (b *budget) spent() bool { return b.limit > 0 && b.used.Load() >= b.limit }
+func (b *budget) release(bt *batch.Batch) {
+	bt.Holders--
+	if bt.Holders == 0 {
+		b.add(-bt.Size())
+	}
+}
+
+// left returns how far the backlogs are below the limit.
+func (b *budget) left() int64 {
+	if b.limit == 0 {
+		return math.MaxInt64
+	}
+	return b.limit - b.used
+}
+
+func (b *budget) spent() bool { return b.left() <= 0 }
 
 // affords reports whether n more bytes would still leave half of the budget free.
-func (b *budget) affords(n int64) bool { return b.limit == 0 || b.used.Load()+n <= b.limit/2 }
+func (b *budget) affords(n int64) bool { return b.limit == 0 || b.used+n <= b.limit/2 }
 
-func (b *budget) list(l *backlog) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.unread.Push(l)
-}
-
-func (b *budget) listed() int {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.unread.Len()
-}
-
-func (b *budget) nextListed() *backlog {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.unread.Len() == 0 {
-		return nil
-	}
-	return b.unread.Pop()
-}
-
-// recount checks up to n listed channels, and frees the bytes of those that have been read. The caller
-// must hold no backlog's lock.
-func (b *budget) recount(n int) {
-	for range min(n, b.listed()) {
-		if l := b.nextListed(); l != nil && l.stillUnread() {
-			b.list(l)
-		}
+// confirm checks n of the unconfirmed backlogs, and frees those that have been read.
+func (b *budget) confirm(n int) {
+	for ; n > 0 && !b.unconfirmed.Empty(); n-- {
+		b.unconfirmed.Rotate().freeIfRead()
 	}
 }
 
-// account is one backlog's part of a budget. It is not safe for concurrent use.
+// account is one backlog's part of the budget.
 type account struct {
-	budget *budget
-	bytes  int64 // counts shared batches in full
+	collection.Links[account] // on budget.accounts while bytes is above zero
+	hub                       *Hub
+	consumer                  consumer
+	// bytes counts in full what is shared with other backlogs.
+	bytes int64
+	// reported is set once the backlog has been logged as overdue.
+	reported bool
 }
 
-// mayGrow reports whether the backlog may take another response.
+// consumer is the channel's backlog or the outlet that an account belongs to.
+type consumer interface {
+	// measure returns what is unread. It frees what it finds to have been read.
+	measure(now time.Duration) Unread
+	// key returns that of the watch with the oldest unread response.
+	key() string
+}
+
+// mayGrow reports whether the budget lets the backlog take another batch.
 func (a *account) mayGrow() bool {
-	b := a.budget
-	return !b.spent() || a.bytes <= b.limit/headroom/max(1, b.backlogs.Load())
+	b := &a.hub.budget
+	return !b.spent() || a.bytes <= b.limit/headroom/max(1, b.backlogs)
 }
 
 // own counts n bytes that the backlog alone holds, or gives them back if n is negative.
 func (a *account) own(n int64) {
+	a.hub.budget.add(n)
+	a.add(n)
+}
+
+// add changes the account, but not the budget's total.
+func (a *account) add(n int64) {
 	a.bytes += n
-	a.budget.add(n)
-}
-
-// hold counts b in full for this account. The budget counts it only once, however many backlogs hold
-// it.
-func (a *account) hold(b *batch.Batch) {
-	a.bytes += b.Size()
-	if b.Holders.Add(1) == 1 {
-		a.budget.add(b.Size())
-	}
-}
-
-func (a *account) release(b *batch.Batch) {
-	a.bytes -= b.Size()
-	if b.Holders.Add(-1) == 0 {
-		a.budget.add(-b.Size())
+	switch b := &a.hub.budget; {
+	case a.bytes > 0 && !a.Linked():
+		b.accounts.Push(a)
+		b.backlogs++
+		a.hub.scheduleOverdueSearch()
+	case a.bytes == 0 && a.Linked():
+		b.accounts.Remove(a)
+		b.backlogs--
+		a.reported = false
 	}
 }

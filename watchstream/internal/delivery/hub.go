@@ -1,123 +1,103 @@
-// Package delivery carries responses from the engine to the callers of Watch. It ties watches to their
-// contexts, gives each its own copy of a response, and keeps unread responses within a budget.
+// Package delivery carries responses from the engine to their consumers, and keeps the unread ones
+// within a budget.
 //
-// A response takes this path: the engine calls a watch, which queues an errand on a lane. Running the
-// errand puts the response in the watch's mailbox: straight into its channel if there is room, or else
-// into its backlog, from which a goroutine called the pump sends it on.
+// Each consumer has one queue, of references to the batches that the engine made. A [Channel] takes
+// them from there and sends its watch a copy of each. An [Outlet] lends them to the proxy, which
+// encodes them for a client. A consumer that is over budget refuses further batches, which pauses its
+// watches in the engine, and resumes them when there is room.
+//
+// The Watcher's mutex guards all state here. A function needs it to be held, unless it says that it
+// takes it. Nothing is copied, and no consumer is waited for, while it is held.
 package delivery
 
 import (
-	"context"
-	"math"
 	"runtime"
 	"sync"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 )
 
+// slice is how many watches a long job deals with before it releases the mutex.
+const slice = 256
+
 // Config is what a [Hub] works with.
 type Config struct {
+	// Mutex is the Watcher's. Whoever has called an engine must call [Hub.Flush] before unlocking it.
+	Mutex    sync.Locker
 	Reporter *report.Reporter
 	// Budget is the limit for all backlogs together, or 0 for none.
 	Budget int64
 }
 
-// Engines returns the engine for a caller's context and group. It is called under the mutex.
-type Engines func(ctx context.Context, group string) *engine.Engine
-
-// Hub holds the watches of one Watcher, and is the mutex of its engines.
+// Hub is what the channels and outlets of one Watcher share.
 type Hub struct {
-	post
-	reporter *report.Reporter
-	reaper   reaper
+	mu         sync.Locker
+	reporter   *report.Reporter
+	goroutines sync.WaitGroup
+	// consumers is taken before mu by the goroutines that serve one consumer each. However many of
+	// them wake at once, a receiver then waits for mu behind only one.
+	consumers sync.Mutex
+	// spare has backlogs that are not in use. A watch that keeps up has one for a moment at each response.
+	spare sync.Pool
 
-	// mu guards what follows, all engines, and all watches but for their mailboxes.
-	// Nothing blocks under it.
-	mu      sync.Mutex
-	lighter sync.Cond // signals that lanes.weight has fallen
-	lanes   lanes
-	closed  bool
-	scopes  collection.Table[<-chan struct{}, *scope]
-	walks   collection.Walks[watch, *watch]  // over the watches of scopes
-	outlets collection.Table[outlet, outlet] // those that have taps
-	failure failure
+	budget   budget
+	copiers  copiers
+	paused   pausedBacklogs
+	overdue  *time.Timer // nil unless a search for overdue backlogs is scheduled or running
+	epoch    time.Time
+	failures failures
+	outlets  collection.Table[outlet, outlet] // those that have taps
+	closed   bool
 }
 
-// NewHub returns a hub without watches.
+// NewHub returns a hub without consumers.
 func NewHub(config Config) *Hub {
-	h := &Hub{reporter: config.Reporter}
-	h.budget.limit = config.Budget
-	h.register.epoch = time.Now()
-	h.lighter.L, h.lanes.bulk = &h.mu, make([]lane, runtime.GOMAXPROCS(0))
-	return h
-}
-
-// Watch returns once the server has the watch, the watch has failed or ctx has ended.
-func (h *Hub) Watch(ctx context.Context, engines Engines, group string, req clientcompat.Watch) clientv3.WatchChan {
-	c := &call{createdNotify: req.CreatedNotify}
-	c.opened.Add(1)
-	wt := &watch{call: c}
-	ch := wt.mailbox.open()
-	if sc, isNew := h.subscribe(ctx, engines, group, wt, req); isNew {
-		sc.arm(ctx)
+	return &Hub{
+		mu:       config.Mutex,
+		reporter: config.Reporter,
+		budget:   budget{limit: config.Budget},
+		copiers:  copiers{limit: runtime.GOMAXPROCS(0)},
+		epoch:    time.Now(),
 	}
-	c.opened.Wait()
-	return ch
 }
 
-func (h *Hub) subscribe(ctx context.Context, engines Engines, group string, wt *watch, req clientcompat.Watch) (sc *scope, isNew bool) {
-	done, private := ctx.Done(), privateOf(ctx, group)
-	h.Lock()
-	defer h.Unlock()
-	if h.closed {
-		wt.close()
-		return nil, false
+// now returns the time since the hub was made. It is never zero.
+func (h *Hub) now() time.Duration { return time.Since(h.epoch) + 1 }
+
+// lock takes the mutex for a goroutine that serves one consumer.
+func (h *Hub) lock() {
+	h.consumers.Lock()
+	defer h.consumers.Unlock()
+	h.mu.Lock()
+}
+
+func (h *Hub) unlock() {
+	h.Flush()
+	h.mu.Unlock()
+}
+
+// pace is called for each step of a long job. After every slice of them, it releases the mutex for a
+// moment.
+func (h *Hub) pace(steps *int) {
+	*steps++
+	if *steps%slice == 0 {
+		h.unlock()
+		h.mu.Lock()
 	}
-	isNew = h.enter(done, wt)
-	wt.engine = engines(ctx, group)
-	if private != nil {
-		wt.audience = &private.audience
-		private.watch.Store(wt)
-	}
-	wt.engine.Subscribe(&wt.subscriber, wt, req.Spec, req.Revision)
-	return wt.scope, isNew
 }
 
-// Backlog returns the bytes that wait for their consumers, now and at their peak.
-func (h *Hub) Backlog() (now, peak int64) {
-	h.budget.recount(math.MaxInt)
-	return h.budget.used.Load(), h.budget.peak.Load()
-}
-
-// Closed reports whether Close has been called.
-func (h *Hub) Closed() bool {
-	h.Lock()
-	defer h.Unlock()
-	return h.closed
-}
-
-// Close closes the channel of every watch, and waits for the hub's goroutines.
+// Close ends the watches of every outlet, and waits for the hub's goroutines. Every channel must have
+// been closed. It takes the mutex.
 func (h *Hub) Close() {
-	scopes, outlets := h.refuseWatches()
-	h.cancelScopes(scopes)
-	for _, o := range outlets {
+	defer h.goroutines.Wait()
+	h.mu.Lock()
+	defer h.unlock()
+	h.closed = true
+	h.cancelOverdueSearch()
+	for _, o := range h.outlets.Values() {
 		o.shut(&engine.Ending{Err: ErrClosed})
 	}
-	h.goroutines.Wait()
-	h.register.close()
-	h.budget.recount(math.MaxInt)
-}
-
-// refuseWatches marks the hub closed and returns what it has.
-func (h *Hub) refuseWatches() ([]*scope, []outlet) {
-	h.Lock()
-	defer h.Unlock()
-	h.closed = true
-	return h.scopes.Values(), h.outlets.Values()
 }

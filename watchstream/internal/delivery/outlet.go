@@ -1,14 +1,15 @@
 package delivery
 
 import (
-	"context"
-	"reflect"
-	"slices"
-	"sync"
+	"errors"
+	"iter"
+	"math"
+	"time"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -16,295 +17,293 @@ import (
 // never reads leaves the others room for their bursts.
 const outletShare = 8
 
-// Source is what an [Outlet] needs of a Watcher.
-type Source struct {
-	Hub     *Hub
-	Engines Engines
-	// Broken is why no watch can work, or nil. MaxSend is the size of the largest request.
-	Broken  error
-	MaxSend int
-}
+// ErrClosed ends the taps of a Watcher that is closed.
+var ErrClosed = errors.New("watchstream: the Watcher is closed")
 
-// Outlet is the way out for watches whose consumer is a remote client. They have no channels and
-// get no copies: all that the engine has for them waits in one queue, in order, within the budget.
+// Outlet is the way out for watches whose consumer is a remote client. They have no channels and get
+// no copies: all that the engine has for them waits in one queue, in order.
 //
-// T is what the owner keeps for each watch. Take and Release are for one goroutine.
+// T is what the owner keeps for each watch. The exported methods take the mutex. Take and Release are
+// for one goroutine.
 type Outlet[T any] struct {
-	source Source
-	ctx    context.Context
-	group  string
-	wake   func()
+	queue queue[Label[T]]
+	// currentEngine returns the engine for new watches, and engine is that of all taps.
+	currentEngine func() *engine.Engine
+	engine        *engine.Engine
+	wake          func()
+	taps          collection.WalkList[Tap[T], *Tap[T]]
+	closed        bool
 
-	// Guarded by the hub's mutex.
-	taps   collection.WalkList[Tap[T], *Tap[T]]
-	entry  entry          // on the register while there are taps
-	engine *engine.Engine // that of all taps that have not ended
-	closed bool
-	// refused has the taps that are to go on once the queue has drained.
+	// refused has the taps that are to go on once the queue has drained. While there are any, the outlet
+	// is full, or the other taps could keep it from ever draining.
 	refused []*Tap[T]
+	// latest is the last batch of events that was queued, until the queue has drained.
+	latest *batch.Batch
+	// oldest is the first notice of events that the owner last took, or that has come since. It is zero
+	// while there is none.
+	oldest     Notice[T]
+	headerOnly *batch.Batch // the latest without events, which taps share
+
+	audience engine.Audience
 	// question is the owner's number for the progress that it waits for, or 0.
 	// call is the engine's number for the same.
 	question, call uint64
-	audience       engine.Audience
-	headerOnly     *batch.Batch // the latest without events, which taps share
-
-	// mu guards what follows. It may be taken under the hub's mutex.
-	mu      sync.Mutex
-	queue   collection.FIFO[Notice[T]]
-	account account
-	// overflowed is set from the first refusal until the queue has drained.
-	overflowed bool
-	// latest is the last batch of events that was queued, until the queue has drained.
-	latest *batch.Batch
-	// events counts those in all notices. If there are any, oldest is the first notice of events
-	// that the owner last took, or that has come since.
-	events int
-	oldest Notice[T]
 	// answers counts the notices of that kind, which are all at the revision answeredAt.
 	answers    int
 	answeredAt int64
 }
 
-// Kind is the kind of a [Notice].
-type Kind uint8
-
-// A tap's first notice is Opened or Finished, and nothing follows Finished.
-const (
-	Opened Kind = iota
-	Events
-	Periodic // the progress that WithProgressNotify asks for
-	Answer   // the progress that [Outlet.Ask] asks for
-	Finished
-)
-
-// Notice is one call of the engine on a [Tap].
-type Notice[T any] struct {
-	Tap *Tap[T]
-	// Batch has the header, unless the kind is Finished. Of its events, those before From are left out.
-	Batch  *batch.Batch
-	Ending *engine.Ending
-	// Question is the one that an Answer is to.
-	Question uint64
-	From     int
-	Kind     Kind
-	// holds is set if Batch is counted for this notice. Of several in a row, it is the last.
-	holds bool
+// outlet is an [Outlet] of any type, as the hub sees it.
+type outlet interface {
+	shut(*engine.Ending)
+	statuses() iter.Seq[Status]
 }
 
-// A queue is on average half empty, hence twice the size.
-var noticeSize = 2 * int64(reflect.TypeFor[Notice[struct{}]]().Size())
-
-// NewOutlet returns an outlet for watches with the outgoing metadata of ctx, whose key is group.
-// wake is called whenever there is more to take, and must not block.
-func NewOutlet[T any](ctx context.Context, source Source, group string, wake func()) *Outlet[T] {
-	// A group of its own kind keeps the progress that remote clients ask for from the Watcher's callers.
-	o := &Outlet[T]{source: source, ctx: ctx, group: "outlet" + group, wake: wake, account: account{budget: &source.Hub.budget}}
-	o.entry.holder = o
+// NewOutlet returns an outlet without watches. Both functions are called under the mutex, and must not
+// block: currentEngine for each new watch, and wake whenever there is more to take.
+func NewOutlet[T any](h *Hub, currentEngine func() *engine.Engine, wake func()) *Outlet[T] {
+	o := &Outlet[T]{currentEngine: currentEngine, wake: wake}
+	o.queue.hub, o.queue.consumer = h, o
 	return o
 }
 
 // Open starts t, and does not wait for the server. It reports false if the outlet or the Watcher is closed.
 func (o *Outlet[T]) Open(t *Tap[T], spec wire.Spec, revision int64) bool {
-	h := o.source.Hub
-	h.Lock()
-	defer h.Unlock()
+	h := o.queue.hub
+	h.lock()
+	defer h.unlock()
 	if o.closed || h.closed {
 		return false
 	}
-	if o.taps.Empty() {
-		h.outlets.Set(o, o)
-		h.register.add(&o.entry)
-	}
+	h.outlets.Set(o, o)
 	o.taps.Push(t)
-	if e := o.source.Engines(o.ctx, o.group); e != o.engine {
-		o.engine, o.question = e, 0
-	}
 	t.outlet = o
-	o.engine.Subscribe(&t.subscriber, t, spec, revision)
-	if o.question != 0 {
-		o.engine.RequestProgress(&o.audience)
+	e := o.currentEngine()
+	if e != o.engine { // which numbers its calls afresh
+		o.engine, o.audience, o.question = e, engine.Audience{}, 0
+	}
+	e.Subscribe(&t.subscriber, t, spec, revision)
+	if o.question != 0 { // the answer must speak for t too
+		e.RequestProgress(&o.audience)
 	}
 	return true
 }
 
 // Cancel ends t with no further notice, though some may be in the queue. It may have ended already.
 func (o *Outlet[T]) Cancel(t *Tap[T]) {
-	o.source.Hub.Lock()
-	defer o.source.Hub.Unlock()
-	o.cancel(t)
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
+	if t.Linked() {
+		o.cancel(t)
+	}
 }
 
 func (o *Outlet[T]) cancel(t *Tap[T]) {
-	if t.Linked() {
-		o.forget(t)
-		o.engine.Cancel(&t.subscriber)
-	}
+	o.forget(t)
+	o.engine.Cancel(&t.subscriber)
 }
 
 func (o *Outlet[T]) forget(t *Tap[T]) {
-	if o.taps.Remove(t); o.taps.Empty() {
-		o.source.Hub.outlets.Delete(o)
-		o.source.Hub.register.remove(&o.entry)
+	o.taps.Remove(t)
+	if o.taps.Empty() {
+		o.queue.hub.outlets.Delete(o)
 	}
 }
 
-// Ask has every tap given an [Answer] that is no older than the first call with that question.
-// They get later ones too, until it is called with 0. Some are left out while earlier ones
-// have not been released, so the owner must ask again until it has what it needs.
+// Ask has every tap given an [Answer] that is no older than the first call with that question. Zero
+// withdraws the question. Some answers are left out while earlier ones have not been released, so the
+// owner must ask again until it has what it needs.
 func (o *Outlet[T]) Ask(question uint64) {
-	o.source.Hub.Lock()
-	defer o.source.Hub.Unlock()
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
 	if question == 0 || o.taps.Empty() {
 		o.question = 0
-	} else if call := o.engine.RequestProgress(&o.audience); question != o.question {
+		return
+	}
+	call := o.engine.RequestProgress(&o.audience)
+	if question != o.question {
 		o.question, o.call = question, call
 	}
 }
 
-// Take appends notices to buf until that is at its capacity. Each counts until it is released.
+// Take fills buf, which must be empty, with notices up to its capacity. Each counts until it is released.
 func (o *Outlet[T]) Take(buf []Notice[T]) []Notice[T] {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	for o.queue.Len() > 0 && len(buf) < cap(buf) {
-		buf = append(buf, o.queue.Pop())
-	}
-	if i := slices.IndexFunc(buf, func(n Notice[T]) bool { return n.Kind == Events }); i >= 0 {
-		o.oldest = buf[i]
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
+	foundEvents := false
+	for !o.queue.empty() && len(buf) < cap(buf) {
+		var n Notice[T]
+		n.Label, n.Reference = o.queue.pop()
+		buf = append(buf, n)
+		if n.Kind == Events && !foundEvents {
+			o.oldest, foundEvents = n, true
+		}
 	}
 	return buf
 }
 
 // Waiting reports whether there is anything to take.
 func (o *Outlet[T]) Waiting() bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.queue.Len() > 0
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
+	return !o.queue.empty()
 }
 
 // Keep returns a copy of n that counts until it is released in its turn.
 func (o *Outlet[T]) Keep(n Notice[T]) Notice[T] {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	n.holds = n.Kind == Events
-	o.charge(n)
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
+	o.queue.hold(n.Reference)
+	o.count(n, +1)
 	return n
 }
 
 // Release says that notices have been sent, or never will be.
 func (o *Outlet[T]) Release(notices []Notice[T]) {
-	if o.refund(notices) {
-		o.resume()
-	}
-}
-
-func (o *Outlet[T]) charge(n Notice[T]) {
-	if o.account.bytes == 0 {
-		o.account.budget.backlogs.Add(1)
-	}
-	if o.account.own(noticeSize); n.holds {
-		o.account.hold(n.Batch)
-	}
-	o.count(n, +1)
-}
-
-// refund reports whether there are taps to be resumed.
-func (o *Outlet[T]) refund(notices []Notice[T]) bool {
 	if len(notices) == 0 {
-		return false
+		return
 	}
-	o.mu.Lock()
-	defer o.mu.Unlock()
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
 	for _, n := range notices {
-		if n.holds {
-			o.account.release(n.Batch)
-		}
+		o.queue.release(n.Reference)
 		o.count(n, -1)
 	}
-	if o.account.own(-noticeSize * int64(len(notices))); o.account.bytes > 0 {
-		return false
+	if o.queue.references == 0 {
+		o.drained()
 	}
-	o.account.budget.backlogs.Add(-1)
-	overflowed := o.overflowed
-	o.overflowed, o.latest = false, nil
-	return overflowed
-}
-
-func (o *Outlet[T]) resume() {
-	h := o.source.Hub
-	h.Lock()
-	defer h.Unlock()
-	taps := o.refused
-	o.refused = nil
-	for i, t := range taps {
-		if t.resume(i == 0); i%Slice == Slice-1 {
-			h.Rest()
-		}
-	}
-}
-
-// full reports whether the budget forbids more. An empty queue is never full, so a revision of
-// any size gets through. If it is full and refuse is set, its draining resumes the refused taps.
-// It stays full until then, or the other taps could keep it from ever draining.
-func (o *Outlet[T]) full(refuse bool) bool {
-	a := &o.account
-	full := a.bytes > 0 && (o.overflowed || !a.mayGrow() || (a.budget.limit > 0 && a.bytes > a.budget.limit/outletShare))
-	o.overflowed = o.overflowed || (full && refuse)
-	return full
-}
-
-// admitsAnswer reports whether t may have an Answer at that revision. Answers are of use only if all
-// taps have the same, so the budget cannot refuse some. They are bounded instead to one for each tap,
-// all at one revision.
-func (o *Outlet[T]) admitsAnswer(t *Tap[T], revision int64) bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.answers == 0 {
-		o.answeredAt = revision
-	}
-	return t.answers == 0 && revision == o.answeredAt
-}
-
-// put queues n, unless it is one that may be refused and the outlet is full.
-func (o *Outlet[T]) put(n Notice[T]) bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	// Twins get the same batch one after another. It takes no more room for that, even if the
-	// owner has taken the earlier notices meanwhile.
-	again := n.Kind == Events && n.Batch == o.latest
-	if !again && (n.Kind == Events || n.Kind == Periodic) && o.full(true) {
-		return false
-	}
-	if n.Kind == Events && !again {
-		o.latest = n.Batch
-		stamped(n.Batch, &o.source.Hub.post).Outlets.Add(1)
-	}
-	inRow := again && o.queue.Len() > 0 && o.queue.Back().Batch == n.Batch
-	n.holds = n.Kind == Events && !inRow
-	if o.charge(n); inRow {
-		o.queue.Back().holds, n.holds = false, true
-	}
-	if o.queue.Push(n); o.queue.Len() == 1 {
-		o.wake()
-	}
-	return true
 }
 
 // Close cancels every tap. The notices that are left must still be taken and released.
-func (o *Outlet[T]) Close() { o.shut(nil) }
+func (o *Outlet[T]) Close() {
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
+	o.shut(nil)
+}
 
 // shut cancels every tap. If there is an ending, each is given it.
 func (o *Outlet[T]) shut(ending *engine.Ending) {
-	h := o.source.Hub
-	h.Lock()
-	defer h.Unlock()
 	o.closed = true
-	for n := 1; !o.taps.Empty(); n++ {
+	for steps := 0; !o.taps.Empty(); o.queue.hub.pace(&steps) {
 		t := o.taps.Front()
-		if o.cancel(t); ending != nil {
-			o.put(Notice[T]{Tap: t, Kind: Finished, Ending: ending})
+		o.cancel(t)
+		if ending != nil {
+			o.pushHeader(Label[T]{Tap: t, Kind: Finished, Ending: ending}, ending.Header)
 		}
-		if n%Slice == 0 {
-			h.Rest()
+	}
+}
+
+// full reports whether the budget forbids more. An empty queue is never full, so a revision of any size
+// gets through.
+func (o *Outlet[T]) full() bool {
+	return o.queue.references > 0 && (len(o.refused) > 0 || !o.queue.mayGrow() || o.shareLeft() < 0)
+}
+
+// shareLeft returns how far the outlet is below its share of the budget.
+func (o *Outlet[T]) shareLeft() int64 {
+	if limit := o.queue.hub.budget.limit; limit > 0 {
+		return limit/outletShare - o.queue.bytes
+	}
+	return math.MaxInt64
+}
+
+func (o *Outlet[T]) push(label Label[T], r Reference) {
+	wasEmpty := o.queue.empty()
+	o.queue.push(label, r)
+	o.count(Notice[T]{label, r}, +1)
+	if wasEmpty {
+		o.wake()
+	}
+}
+
+// pushHeader queues a notice without events.
+func (o *Outlet[T]) pushHeader(label Label[T], h wire.Header) {
+	if o.headerOnly == nil || o.headerOnly.Header != h {
+		o.headerOnly = &batch.Batch{Header: h}
+	}
+	o.push(label, Reference{Batch: o.headerOnly})
+}
+
+// count adds n to what is unread, or takes it off if sign is -1.
+func (o *Outlet[T]) count(n Notice[T], sign int) {
+	if n.Kind == Answer {
+		o.answers += sign
+		n.Tap.answers += int32(sign)
+	}
+	if n.Kind != Events {
+		return
+	}
+	n.Tap.unreadEvents += sign * n.events()
+	n.Tap.unreadBytes += int64(sign) * n.Batch.Size()
+	if o.queue.events == 0 {
+		o.oldest = Notice[T]{}
+	} else if o.oldest.Tap == nil {
+		o.oldest = n
+	}
+}
+
+// refuse has t resumed when the queue has drained. Only the first of an outlet's taps is reported.
+func (o *Outlet[T]) refuse(t *Tap[T]) {
+	if t.refused {
+		return
+	}
+	t.refused = true
+	o.refused = append(o.refused, t)
+	if len(o.refused) == 1 {
+		t.report(report.Paused)
+	}
+}
+
+func (o *Outlet[T]) drained() {
+	taps := o.refused
+	o.refused, o.latest = nil, nil
+	if len(taps) > 0 && taps[0].Linked() {
+		taps[0].report(report.Resumed)
+	}
+	steps := 0
+	for _, t := range taps {
+		t.refused = false
+		if t.Linked() {
+			o.engine.Resume(&t.subscriber)
+		}
+		o.queue.hub.pace(&steps)
+	}
+}
+
+func (o *Outlet[T]) measure(now time.Duration) Unread {
+	u := Unread{Events: o.queue.events, Bytes: o.queue.bytes}
+	if u.Events > 0 {
+		u.Age = max(1, now-o.oldest.Batch.QueuedAt)
+	}
+	return u
+}
+
+func (o *Outlet[T]) key() string { return o.oldest.Tap.subscriber.Key() }
+
+// statuses gives each tap the age of the outlet's oldest event, as all its events wait behind that.
+func (o *Outlet[T]) statuses() iter.Seq[Status] {
+	return func(yield func(Status) bool) {
+		for t := range o.taps.All() {
+			u := Unread{Events: t.unreadEvents, Bytes: t.unreadBytes}
+			if u.Events > 0 {
+				u.Age = o.measure(o.queue.hub.now()).Age
+			}
+			if !yield(Status{t.subscriber.Status(), u}) {
+				return
+			}
+		}
+	}
+}
+
+// Taps yields the status of every outlet's watches. The loop's body may release the mutex.
+func (h *Hub) Taps() iter.Seq[Status] {
+	return func(yield func(Status) bool) {
+		for o := range h.outlets.All() {
+			for st := range o.statuses() {
+				if !yield(st) {
+					return
+				}
+			}
 		}
 	}
 }

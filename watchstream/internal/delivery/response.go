@@ -81,16 +81,16 @@ func copyKeyValue(to, from *mvccpb.KeyValue) {
 	to.Key, to.Value = both[:n:n], both[n:]
 }
 
-// failure caches the response for the latest error. Such a response is slow to make, and all the
+// failures caches the response for the latest error. Such a response is slow to make, and all the
 // watches of a failed stream end with the same error.
-type failure struct {
+type failures struct {
 	err      error
 	template func() clientv3.WatchResponse
 }
 
 // response returns a function, to be called without the mutex, that makes a watch's
 // last response.
-func (f *failure) response(e engine.Ending) func() clientv3.WatchResponse {
+func (f *failures) response(e engine.Ending) func() clientv3.WatchResponse {
 	template := func() clientv3.WatchResponse {
 		return clientv3.WatchResponse{Canceled: true, CompactRevision: e.CompactRevision}
 	}

@@ -144,16 +144,16 @@ func (s *orderSink) Open(wire.Header) {
 	s.opened = true
 }
 
-func (s *orderSink) Deliver(b *batch.Batch, from int) bool {
+func (s *orderSink) Deliver(b *batch.Batch, from int) int {
 	s.require(s.opened && b.Events[from].Kv.ModRevision > s.lastEvent, "an event came early or again")
 	if s.refuses {
-		return false
+		return 0
 	}
 	for _, ev := range b.Events[from:] {
 		s.require(ev.Kv.ModRevision >= s.lastEvent, "events came out of order")
 		s.lastEvent = ev.Kv.ModRevision
 	}
-	return true
+	return len(b.Events) - from
 }
 
 func (s *orderSink) Full() bool { return s.refuses }

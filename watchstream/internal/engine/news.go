@@ -65,11 +65,15 @@ func (e *Engine) tellOpened(sub *Subscriber, h wire.Header) {
 
 func (e *Engine) tellEvents(sub *Subscriber, b *batch.Batch) {
 	at := sub.position()
-	switch {
-	case at >= b.Header.Revision:
-	case sub.sink.Deliver(b, batch.FirstAfter(b.Events, at)):
-		sub.cursor = b.Header.Revision
-	default:
+	if at >= b.Header.Revision {
+		return
+	}
+	from := batch.FirstAfter(b.Events, at)
+	to := from + sub.sink.Deliver(b, from)
+	if to > from {
+		sub.cursor = b.Events[to-1].Kv.ModRevision
+	}
+	if to < len(b.Events) {
 		e.pause(sub, b)
 	}
 }

@@ -168,16 +168,16 @@ func (s *rigSink) Checkpoint(h wire.Header) { s.checkpoints = append(s.checkpoin
 
 func (s *rigSink) Open(wire.Header) { s.rig.sinkCalls++ }
 
-func (s *rigSink) Deliver(b *batch.Batch, from int) bool {
+func (s *rigSink) Deliver(b *batch.Batch, from int) int {
 	s.rig.sinkCalls++
 	if s.full {
-		return false
+		return 0
 	}
 	s.batches++
 	for _, ev := range b.Events[from:] {
 		s.got = append(s.got, ev.Kv.ModRevision)
 	}
-	return true
+	return len(b.Events) - from
 }
 
 func (s *rigSink) Full() bool { return s.full }

@@ -43,10 +43,10 @@ type Sink interface {
 	Audience() *Audience
 	// Open says that the server has the watch. No response but End can come before it.
 	Open(wire.Header)
-	// Deliver offers b.Events[from:], which it may keep but not edit. If it reports
-	// false, the subscriber is paused before them until [Engine.Resume].
-	Deliver(b *batch.Batch, from int) bool
-	// Full reports whether Deliver would report false.
+	// Deliver offers b.Events[from:], which it may keep but not edit. It returns how many of them it
+	// took, which must be whole revisions. The subscriber is paused before any others until [Engine.Resume].
+	Deliver(b *batch.Batch, from int) (taken int)
+	// Full reports whether Deliver would take nothing.
 	Full() bool
 	// Progress offers a progress notice, and reports whether it was taken. The notice answers the
 	// calls of [Engine.RequestProgress] up to the given number, which is 0 if it is a periodic one.

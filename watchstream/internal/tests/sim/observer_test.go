@@ -75,17 +75,26 @@ func (o *observer) Open(h wire.Header) {
 	}
 }
 
-func (o *observer) Deliver(b *batch.Batch, from int) bool {
+func (o *observer) Deliver(b *batch.Batch, from int) (taken int) {
 	o.checkActive()
-	if o.stuck || (o.sim.faulty && o.sim.chance(o.sim.pauseRate)) {
-		o.paused = true
-		if ev := b.Events[from]; ev.PrevKv != nil {
-			o.refusedAt = ev.Kv.ModRevision
-		}
-		o.sim.reached["pause"]++
-		o.sim.log.printf("watch %d is full, and pauses", o.number)
-		return false
+	if !o.stuck && (!o.sim.faulty || !o.sim.chance(o.sim.pauseRate)) {
+		o.take(b, from)
+		return len(b.Events) - from
 	}
+	if first := b.Part(from, 1); !o.stuck && from+len(first.Events) < len(b.Events) && o.sim.chance(50) {
+		o.take(first, 0)
+		taken = len(first.Events)
+	}
+	o.paused = true
+	if ev := b.Events[from+taken]; ev.PrevKv != nil {
+		o.refusedAt = ev.Kv.ModRevision
+	}
+	o.sim.reached["pause"]++
+	o.sim.log.printf("watch %d is full, and pauses", o.number)
+	return taken
+}
+
+func (o *observer) take(b *batch.Batch, from int) {
 	got := b.Events[from:]
 	if o.sim.log != nil {
 		o.sim.log.printf("watch %d gets %s", o.number, describeEvents(got))
@@ -106,7 +115,6 @@ func (o *observer) Deliver(b *batch.Batch, from int) bool {
 	o.check(slices.EqualFunc(got, want, func(a, b *mvccpb.Event) bool { return a.Kv == b.Kv }), "got events %v, want %v", got, want)
 	o.has, o.lastEvent = last, last
 	o.sim.reached["event"]++
-	return true
 }
 
 func (o *observer) Full() bool { return o.stuck }

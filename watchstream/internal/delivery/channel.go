@@ -1,0 +1,174 @@
+package delivery
+
+import (
+	"math"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
+	"github.com/watchstream/etcdwatch/watchstream/internal/clientcompat"
+	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
+	"github.com/watchstream/etcdwatch/watchstream/internal/report"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+// Watch is the owner of a [Channel]. It is passed to each call, so that an idle channel need not
+// store it.
+type Watch interface {
+	Hub() *Hub
+	// Key returns the key that it watches. It is not called once the watch has ended.
+	Key() string
+	// Resume calls [engine.Engine.Resume].
+	Resume() (paused bool)
+	// Cancelled reports whether its context has ended. It is called without the mutex.
+	Cancelled() bool
+	// Finished says that its channel is about to be closed, after [Channel.End]. It is called without
+	// the mutex.
+	Finished()
+}
+
+// Channel is the Go channel of one watch, which no other code sends on or closes. Its methods are those
+// of an [engine.Sink]. After End only Close may be called, and after Close nothing.
+type Channel struct {
+	ch chan clientv3.WatchResponse
+	// backlog is nil while the consumer is known to have read everything.
+	backlog *backlog
+}
+
+// Ended returns a closed channel that holds err, unless that is nil.
+func Ended(err error) clientv3.WatchChan {
+	ch := make(chan clientv3.WatchResponse, 1)
+	if err != nil {
+		ch <- clientcompat.Failure(err)
+	}
+	close(ch)
+	return ch
+}
+
+// Make makes the Go channel. It does not need the mutex.
+func (c *Channel) Make() clientv3.WatchChan {
+	c.ch = make(chan clientv3.WatchResponse, 1)
+	return c.ch
+}
+
+// Created sends the notice that the watch was created. Nothing may have come before it, so there is
+// room for it, and it is in the channel when Watch returns.
+func (c *Channel) Created(w Watch, h wire.Header) {
+	r := clientv3.WatchResponse{Created: true}
+	setHeader(&r, h)
+	c.ch <- r
+	b := c.backlogFor(w)
+	b.inChannel = copied{queuedAt: b.hub.now(), bytes: responseSize}
+	b.own(responseSize)
+	b.awaitReading()
+}
+
+// Deliver queues b.Events[from:], or as much of it as the budget allows. It returns how many events
+// that is.
+func (c *Channel) Deliver(w Watch, b *batch.Batch, from int) (taken int) {
+	h := w.Hub()
+	if !c.Full() {
+		// While there is any room, a batch is taken whole, so that a small budget does not have a reader
+		// fetch the same one many times.
+		room := int64(math.MaxInt64)
+		if h.budget.spent() {
+			room = 0
+		}
+		r := fit(b, from, room)
+		c.push(w, r)
+		taken = r.events()
+	}
+	if from+taken < len(b.Events) {
+		c.backlog.refused = true
+		h.paused.add(c.backlog)
+		h.reporter.Report(report.Change{State: report.Paused, Key: w.Key()})
+	}
+	return taken
+}
+
+// maxUncopied is how many batches may wait for a copier before they count as unread. Until then it is
+// the CPU that is behind, and not the consumer.
+const maxUncopied = 16
+
+// Full reports whether the budget forbids another batch. A watch with nothing behind its channel is
+// never full, so a revision of any size gets through.
+func (c *Channel) Full() bool {
+	b := c.backlog
+	return b != nil && (b.state == blocked || b.references >= maxUncopied) && !b.mayGrow()
+}
+
+// Progress queues a progress notice if the budget allows, and reports whether it did.
+func (c *Channel) Progress(w Watch, h wire.Header) bool {
+	if c.Full() {
+		c.backlog.refused = true
+		return false
+	}
+	c.push(w, Reference{Batch: &batch.Batch{Header: h}})
+	return true
+}
+
+// Checkpoint queues a progress notice unless anything is unread, so that checkpoints cannot pile up.
+func (c *Channel) Checkpoint(w Watch, h wire.Header) {
+	if c.backlog != nil {
+		c.backlog.freeIfRead()
+	}
+	if c.backlog == nil {
+		c.push(w, Reference{Batch: &batch.Batch{Header: h}})
+	}
+}
+
+// End has the backlog followed by a response that says why the watch ended, and the channel closed.
+func (c *Channel) End(w Watch, e engine.Ending) {
+	b := c.backlogFor(w)
+	b.hub.paused.forget(b)
+	b.ending = &ending{spec: *e.Spec, response: b.hub.failures.response(e)}
+	b.schedule()
+}
+
+// EndedSpec returns what the watch watched, if it has ended. The engine no longer knows by then.
+func (c *Channel) EndedSpec() (wire.Spec, bool) {
+	if c.backlog == nil || c.backlog.ending == nil {
+		return wire.Spec{}, false
+	}
+	return c.backlog.ending.spec, true
+}
+
+// Close discards the backlog and closes the channel. If a response is on its way, its sender does so.
+func (c *Channel) Close() {
+	if c.backlog == nil {
+		close(c.ch)
+	} else {
+		c.backlog.cancel()
+	}
+}
+
+// Unread returns what the consumer has yet to take.
+func (c *Channel) Unread() Unread {
+	if c.backlog == nil {
+		return Unread{}
+	}
+	return c.backlog.measure(c.backlog.hub.now())
+}
+
+func (c *Channel) push(w Watch, r Reference) {
+	b := c.backlogFor(w)
+	b.push(unlabelled{}, r)
+	b.schedule()
+	if b.hub.budget.spent() {
+		b.hub.budget.confirm(confirmsWhenSpent)
+	}
+}
+
+// backlogFor returns the channel's backlog, which is new if it had none.
+func (c *Channel) backlogFor(w Watch) *backlog {
+	if c.backlog == nil {
+		h := w.Hub()
+		b, ok := h.spare.Get().(*backlog)
+		if !ok {
+			b = new(backlog)
+		}
+		b.hub, b.consumer, b.watch, b.channel = h, b, w, c
+		c.backlog = b
+	}
+	return c.backlog
+}
