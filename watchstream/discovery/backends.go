@@ -7,21 +7,21 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/resolver"
 
-	"github.com/watchstream/etcdwatch/watchstream/informer"
+	"github.com/watchstream/etcdwatch/watchstream/internal/mirror"
 )
 
 // backends holds the records of one service, by key.
 type backends map[string]backend
 
 type backend struct {
-	record informer.KeyValue
+	record mirror.KeyValue
 	addr   string // empty if the key has never held a valid record
 }
 
 // next returns the backends that records describe. It decodes only the records that differ
 // from b's, so a malformed one is logged once. As with etcd's resolver, a key that is
 // overwritten with a malformed record keeps its address.
-func (b backends) next(records iter.Seq[informer.KeyValue], log *zap.Logger) backends {
+func (b backends) next(records iter.Seq[mirror.KeyValue], log *zap.Logger) backends {
 	next := make(backends, len(b))
 	for record := range records {
 		known := b[record.Key]

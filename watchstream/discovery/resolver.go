@@ -13,18 +13,13 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/resolver"
 
-	"github.com/watchstream/etcdwatch/watchstream/informer"
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
-	"github.com/watchstream/etcdwatch/watchstream/internal/informerhook"
+	"github.com/watchstream/etcdwatch/watchstream/internal/mirror"
 )
 
-const (
-	// settleTime is how long a change waits for the changes that follow it. Without it, gRPC
-	// would connect and disconnect its way through all the history that an outage held back.
-	settleTime = 10 * time.Millisecond
-	// noHeartbeat outlasts any process, and can be multiplied by the informer without overflow.
-	noHeartbeat = 10 * 365 * 24 * time.Hour
-)
+// settleTime is how long a change waits for the changes that follow it. Without it, gRPC
+// would connect and disconnect its way through all the history that an outage held back.
+const settleTime = 10 * time.Millisecond
 
 // A follower is the resolver of one gRPC connection.
 type follower struct {
@@ -79,7 +74,7 @@ func (f *follower) Close() {
 	f.running.Wait()
 }
 
-// run passes on the records of one informer, and returns why that stopped. open ends with the client.
+// run passes on the records of one mirror, and returns why that stopped. open ends with the client.
 func (f *follower) run(ctx, open context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	var verifying sync.WaitGroup
@@ -87,32 +82,32 @@ func (f *follower) run(ctx, open context.Context) error {
 	defer cancel()
 	defer context.AfterFunc(open, cancel)()
 
-	kv, err := f.list(ctx)
+	listed, err := f.list(ctx)
 	if err != nil {
 		return err
 	}
-	cli := &clientv3.Client{KV: kv, Watcher: &sharingWatcher{Watcher: f.cli.Watcher}}
-	// The informer's heartbeat would cost etcd a steady load for every service of every client.
-	ctx = informerhook.With(ctx, &informerhook.Hooks{Heartbeat: noHeartbeat})
-	// An update is only a sign to look at the latest snapshot, so none need be queued.
-	inf, err := informer.New(ctx, cli, f.prefix, informer.WithBacklog(1), informer.WithLogger(f.log))
-	if err != nil {
-		return err
-	}
-	defer inf.Stop()
-	verifying.Go(func() { f.verifyOnDoubt(ctx, inf) })
-	return f.relay(ctx, inf)
+	records := mirror.Start(ctx, f.cli, f.prefix, mirror.Config{
+		Log:              f.log,
+		Backlog:          1, // An update is only a sign to look at the latest snapshot, so none need be queued.
+		Heartbeat:        0, // It would cost etcd a steady load for every service of every client.
+		FirstList:        listed,
+		ReadsAwaitLeader: true,
+		StreamName:       "discovery",
+	})
+	defer records.Stop()
+	verifying.Go(func() { f.verifyOnDoubt(ctx, records) })
+	return f.relay(ctx, records)
 }
 
-func (f *follower) relay(ctx context.Context, inf *informer.Informer) error {
-	for _, err := range inf.Updates(ctx) {
+func (f *follower) relay(ctx context.Context, records *mirror.Mirror) error {
+	for _, err := range records.Updates(ctx, 0) {
 		if err != nil {
 			return err
 		}
 		if len(f.published) > 0 {
 			backoff.Sleep(ctx, settleTime)
 		}
-		snapshot, err := inf.Snapshot(ctx, informer.Stale())
+		snapshot, err := records.Latest(ctx)
 		if err != nil {
 			return err
 		}
@@ -121,10 +116,10 @@ func (f *follower) relay(ctx context.Context, inf *informer.Informer) error {
 	return nil
 }
 
-// verifyOnDoubt has the informer check its copy against etcd when a backend fails. etcd's own
+// verifyOnDoubt has the mirror check its copy against etcd when a backend fails. etcd's own
 // Watcher is silent on a dead link and after a restore, and only a consistent read makes the
-// informer notice.
-func (f *follower) verifyOnDoubt(ctx context.Context, inf *informer.Informer) {
+// mirror notice.
+func (f *follower) verifyOnDoubt(ctx context.Context, records *mirror.Mirror) {
 	// Every client loses a backend at once, and gRPC asks again for as long as it is down.
 	pace := backoff.Backoff{First: time.Second, Limit: 30 * time.Second}
 	for ; ; pace.Sleep(ctx) {
@@ -133,14 +128,14 @@ func (f *follower) verifyOnDoubt(ctx context.Context, inf *informer.Informer) {
 		case <-ctx.Done():
 			return
 		}
-		if _, err := inf.Snapshot(ctx); err != nil && !errors.Is(err, informer.ErrStopped) {
+		if _, err := records.Consistent(ctx); err != nil && !errors.Is(err, mirror.ErrStopped) {
 			f.report(ctx, err)
 		}
 	}
 }
 
 // publish gives gRPC the addresses in records, unless it has them.
-func (f *follower) publish(records iter.Seq[informer.KeyValue]) {
+func (f *follower) publish(records iter.Seq[mirror.KeyValue]) {
 	f.backends = f.backends.next(records, f.log)
 	addrs := f.backends.addresses()
 	if !f.failed && maps.Equal(addrs, f.published) {

@@ -7,20 +7,12 @@ import (
 
 	"github.com/tidwall/btree"
 	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/mirror"
 )
 
 // loggedKeys limits the invalid keys that one list or revision logs.
 const loggedKeys = 100
-
-// A decoder is how the owner, which does not know T, keeps a typed informer's
-// objects in step with its keys.
-type decoder interface {
-	// apply makes the changes, and returns an immutable copy of the result.
-	apply(changes iter.Seq[Change], log *zap.Logger) decoded
-}
-
-// decoded is the objects[T] inside a Snapshot.
-type decoded interface{ invalidKeys() int }
 
 // An entry is an immutable decoded value.
 type entry[T any] struct {
@@ -52,7 +44,8 @@ type objects[T any] struct {
 	fleeting map[KeyValue]*entry[T]
 }
 
-func (o *objects[T]) invalidKeys() int { return o.invalid.Len() }
+// InvalidKeys implements [mirror.Decoded].
+func (o *objects[T]) InvalidKeys() int { return o.invalid.Len() }
 
 // find returns nil for a key that does not exist.
 func (o *objects[T]) find(key string) *entry[T] {
@@ -67,7 +60,7 @@ func (o *objects[T]) find(key string) *entry[T] {
 // entryAt returns an entry to search for a key with.
 func entryAt[T any](key string) *entry[T] { return &entry[T]{Item: Item[T]{KV: KeyValue{Key: key}}} }
 
-// A catalog is the owner's own, changing objects. As with newTree, snapshots
+// A catalog is the objects as they change. One goroutine edits it and snapshots
 // get copies, so the trees need no locks.
 type catalog[T any] struct {
 	objects[T]
@@ -88,27 +81,28 @@ func newCatalog[T any](decode func(KeyValue) (T, error), indexes Indexes[T]) *ca
 	}}
 }
 
-func (c *catalog[T]) apply(changes iter.Seq[Change], log *zap.Logger) decoded {
+// Apply implements [mirror.Decoder].
+func (c *catalog[T]) Apply(changes iter.Seq[mirror.Change], log *zap.Logger) mirror.Decoded {
 	var (
 		failures int
 		lastPut  int64
 		fleeting = map[KeyValue]*entry[T]{}
 	)
 	for change := range changes {
-		if change.Type != Added {
-			if e := c.remove(change.Key()); e.KV.ModRevision == lastPut {
+		if change.Type != mirror.Added {
+			if e := c.remove(change.KV.Key); e.KV.ModRevision == lastPut {
 				fleeting[e.KV] = e
 			}
 		}
-		if change.Type == Deleted {
+		if change.Type == mirror.Deleted {
 			continue
 		}
-		e := c.decode(change.KV)
+		e := c.decode(KeyValue(change.KV))
 		c.add(e)
 		lastPut = e.KV.ModRevision
 		if e.err != nil {
 			if failures++; failures <= loggedKeys {
-				log.Warn("a value does not decode", zap.String("key", change.Key()), zap.Error(e.err))
+				log.Warn("a value does not decode", zap.String("key", change.KV.Key), zap.Error(e.err))
 			}
 		}
 	}

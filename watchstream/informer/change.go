@@ -1,6 +1,11 @@
 package informer
 
-import "strconv"
+import (
+	"slices"
+	"strconv"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/mirror"
+)
 
 // A ChangeType says what happened to a key.
 type ChangeType int
@@ -8,13 +13,13 @@ type ChangeType int
 // The types of change. A key that was deleted and created again is Deleted and
 // then Added, never Updated.
 const (
-	Added ChangeType = iota + 1
-	Updated
-	Deleted
+	Added   = ChangeType(mirror.Added)
+	Updated = ChangeType(mirror.Updated)
+	Deleted = ChangeType(mirror.Deleted)
 	// Resynced repeats a key that has not changed. See [WithResync].
-	Resynced
+	Resynced = ChangeType(mirror.Resynced)
 	// Invalid is a key whose value does not decode. Only a [Typed] informer reports it.
-	Invalid
+	Invalid = Resynced + 1
 )
 
 // String returns the type's name in lower case.
@@ -60,41 +65,11 @@ type Update struct {
 	Diff bool
 }
 
-// diff returns the changes that turn one tree into another. It compares whole
-// keys, because after a rollback one revision can stand for two values.
-func diff(from, to *tree) []Change {
-	var changes []Change
-	olds, news := from.Iter(), to.Iter()
-	defer olds.Release()
-	defer news.Release()
-	for hasOld, hasNew := olds.First(), news.First(); hasOld || hasNew; {
-		switch {
-		case !hasNew || hasOld && olds.Item().Key < news.Item().Key:
-			changes = append(changes, Change{Type: Deleted, KV: *olds.Item()})
-			hasOld = olds.Next()
-		case !hasOld || news.Item().Key < olds.Item().Key:
-			changes = append(changes, Change{Type: Added, KV: *news.Item()})
-			hasNew = news.Next()
-		default:
-			switch old, kv := *olds.Item(), *news.Item(); {
-			case old.CreateRevision != kv.CreateRevision:
-				changes = append(changes, Change{Type: Deleted, KV: old}, Change{Type: Added, KV: kv})
-			case old != kv:
-				changes = append(changes, Change{Type: Updated, KV: kv, Prev: old})
-			}
-			hasOld, hasNew = olds.Next(), news.Next()
-		}
+// updateOf copies the changes, which the mirror shares between its subscribers.
+func updateOf(u mirror.Update) Update {
+	changes := slices.Grow([]Change(nil), len(u.Changes))
+	for _, c := range u.Changes {
+		changes = append(changes, Change{Type: ChangeType(c.Type), KV: KeyValue(c.KV), Prev: KeyValue(c.Prev)})
 	}
-	return changes
-}
-
-// replay applies changes to keys.
-func replay(keys *tree, changes []Change) {
-	for _, c := range changes {
-		if kv := c.KV; c.Type == Deleted {
-			keys.Delete(&kv)
-		} else {
-			keys.Set(&kv)
-		}
-	}
+	return Update{Changes: changes, Snapshot: (*Snapshot)(u.Snapshot), Diff: u.Diff}
 }

@@ -6,26 +6,19 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/mirror"
 )
 
 const (
-	defaultBacklog      = 16 << 20
-	defaultStallTimeout = 5 * time.Second
-	defaultHeartbeat    = 20 * time.Second
+	defaultBacklog   = 16 << 20
+	defaultHeartbeat = 20 * time.Second
 )
 
 // An Option configures an Informer.
 type Option func(*config) error
 
-type config struct {
-	log     *zap.Logger
-	maxPage int64 // zero leaves the size of a page to its bytes
-	backlog int
-	// stallTimeout is how long a watch may withhold an event that a read waits for.
-	stallTimeout time.Duration
-	// heartbeat is the longest time between two reads. Jitter shortens it by up to half.
-	heartbeat time.Duration
-}
+type config mirror.Config
 
 // WithLogger sets where failures, recoveries and new lists are logged, in place of the
 // client's logger. Values are never logged.
@@ -34,7 +27,7 @@ func WithLogger(log *zap.Logger) Option {
 		if log == nil {
 			return errors.New("WithLogger needs a logger: pass zap.NewNop() for silence")
 		}
-		c.log = log
+		c.Log = log
 		return nil
 	}
 }
@@ -46,7 +39,7 @@ func WithPageSize(keys int) Option {
 		if keys <= 0 {
 			return fmt.Errorf("WithPageSize(%d): the size must be positive", keys)
 		}
-		c.maxPage = int64(keys)
+		c.MaxPage = int64(keys)
 		return nil
 	}
 }
@@ -58,7 +51,7 @@ func WithBacklog(bytes int) Option {
 		if bytes <= 0 {
 			return fmt.Errorf("WithBacklog(%d): the size must be positive", bytes)
 		}
-		c.backlog = bytes
+		c.Backlog = bytes
 		return nil
 	}
 }
@@ -79,6 +72,8 @@ func Stale() ReadOption {
 
 // A SubscribeOption configures one subscriber.
 type SubscribeOption func(*subscriber) error
+
+type subscriber struct{ resyncPeriod time.Duration }
 
 // WithResync repeats every key to the subscriber as a [Resynced] change, one
 // period after the start or the previous resync. It does not contact etcd.

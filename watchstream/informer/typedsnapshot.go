@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/mirror"
 )
 
 // An Item is a key with its decoded value.
@@ -30,7 +32,7 @@ func typedSnapshot[T any](s *Snapshot) *TypedSnapshot[T] {
 	if s == nil {
 		return nil
 	}
-	return &TypedSnapshot[T]{objects: s.decoded.(*objects[T]), revision: s.revision}
+	return &TypedSnapshot[T]{objects: s.mirror().Decoded().(*objects[T]), revision: s.Revision()}
 }
 
 // Revision returns a revision at which etcd held exactly these keys.
@@ -61,7 +63,7 @@ func (s *TypedSnapshot[T]) Prefix(prefix string) iter.Seq[Item[T]] {
 func (s *TypedSnapshot[T]) Range(start, end string) iter.Seq[Item[T]] {
 	return func(yield func(Item[T]) bool) {
 		s.objects.valid.Ascend(entryAt[T](start), func(e *entry[T]) bool {
-			return below(e.KV.Key, end) && yield(e.Item)
+			return mirror.Below(e.KV.Key, end) && yield(e.Item)
 		})
 	}
 }

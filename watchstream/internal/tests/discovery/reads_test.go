@@ -2,6 +2,7 @@ package discovery
 
 import (
 	"context"
+	"math"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -86,6 +87,18 @@ func TestCallsWaitForAnEtcdThatIsSlowToAnswer(t *testing.T) {
 
 func TestAListThatIsLostOnADeadLinkIsRepeated(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) { (&quietEtcd{lost: 2}).resolves(t, discovery.NewBuilder) })
+}
+
+func TestAfterALongSilenceAListIsStillRepeatedEveryMinute(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cli, etcd := clientv3.NewCtxClient(t.Context()), &quietEtcd{lost: math.MaxInt64}
+		cli.KV, cli.Watcher = etcd, etcd
+		resolve(t, newBuilder(t, cli), "etcd:///svc")
+		time.Sleep(time.Hour)
+		before := etcd.reads.Load()
+		time.Sleep(10 * time.Minute)
+		require.EqualValues(t, 10, etcd.reads.Load()-before)
+	})
 }
 
 func TestAnIdleResolverReadsNothing(t *testing.T) {

@@ -44,7 +44,7 @@ func TestLoadUnderChaosEveryReportedRevisionEqualsEtcds(t *testing.T) {
 func runChaos(t *testing.T, seed uint64, goOn func() bool) {
 	c := newChaos(t)
 	// Far more often than the default, so that heartbeats meet the faults.
-	c.hooks.Heartbeat = 100 * time.Millisecond
+	c.config.Heartbeat = 100 * time.Millisecond
 	watchdog := time.AfterFunc(patience, c.cancel)
 	defer watchdog.Stop()
 
@@ -63,10 +63,12 @@ func runChaos(t *testing.T, seed uint64, goOn func() bool) {
 	for _, link := range c.links {
 		endpoints = append(endpoints, link.Endpoint())
 	}
+	smallPages, tinyBacklog := c.config, c.config
+	smallPages.MaxPage, tinyBacklog.Backlog = 7, 1
 	subjects := []*subject{
-		{name: "watchstream", Informer: c.start(c.client(ours, embedtest.Via(endpoints...)), informer.WithPageSize(7))},
+		{name: "watchstream", Informer: c.startConfigured(c.client(ours, embedtest.Via(endpoints...)), smallPages)},
 		{name: "stock", Informer: c.start(c.client(stock, embedtest.Via(endpoints...)))},
-		{name: "one member, tiny backlog", Informer: c.start(c.client(ours, embedtest.Via(endpoints[0])), informer.WithBacklog(1))},
+		{name: "one member, tiny backlog", Informer: c.startConfigured(c.client(ours, embedtest.Via(endpoints[0])), tinyBacklog)},
 	}
 	for _, s := range subjects {
 		observers.Go(func() { c.keepSubscribing(s) })

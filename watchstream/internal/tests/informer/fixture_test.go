@@ -12,11 +12,12 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/namespace"
+	"go.uber.org/zap"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/informer"
-	"github.com/watchstream/etcdwatch/watchstream/internal/informerhook"
+	"github.com/watchstream/etcdwatch/watchstream/internal/mirror"
 )
 
 const (
@@ -63,15 +64,14 @@ type fixture struct {
 	cluster   *embedtest.Cluster
 	namespace string
 	kv        clientv3.KV
-	// hooks go to each informer that start starts. Backlogs is the latest one's.
-	hooks informerhook.Hooks
+	// config is that of each informer that start starts. It has no heartbeat, which would upset the tests that count reads.
+	config mirror.Config
 }
 
 func newFixture(tb testing.TB, c *embedtest.Cluster) *fixture {
 	ctx, cancel := context.WithTimeout(tb.Context(), patience)
 	tb.Cleanup(cancel)
-	// A heartbeat would upset the tests that count reads.
-	return &fixture{TB: tb, ctx: ctx, cluster: c, kv: c.Client().KV, hooks: informerhook.Hooks{Heartbeat: time.Hour}}
+	return &fixture{TB: tb, ctx: ctx, cluster: c, kv: c.Client().KV, config: mirror.Config{Log: zap.NewNop(), Backlog: 16 << 20}}
 }
 
 // namespacedFixture is a namespace of a new cluster of one member.
@@ -86,9 +86,6 @@ func (f *fixture) inNamespace(name string) *fixture {
 	return confined
 }
 
-// withHeartbeat gives the informers that start from now on their default heartbeat.
-func (f *fixture) withHeartbeat() { f.hooks.Heartbeat = 0 }
-
 func (f *fixture) client(kind watcherKind, opts ...embedtest.ClientOption) *clientv3.Client {
 	return f.confine(dial(f, f.cluster, kind, opts...))
 }
@@ -102,11 +99,31 @@ func (f *fixture) confine(cli *clientv3.Client) *clientv3.Client {
 	return cli
 }
 
-// start returns a synced informer on prefix.
-func (f *fixture) start(cli *clientv3.Client, opts ...informer.Option) *informer.Informer {
+// start returns a synced informer on prefix, with the fixture's config.
+func (f *fixture) start(cli *clientv3.Client) *informer.Informer {
 	f.Helper()
-	inf, err := informer.New(informerhook.With(f.Context(), &f.hooks), cli, prefix, opts...)
+	return f.startConfigured(cli, f.config)
+}
+
+func (f *fixture) startConfigured(cli *clientv3.Client, config mirror.Config) *informer.Informer {
+	f.Helper()
+	return f.synced((*informer.Informer)(mirror.Start(f.Context(), cli, prefix, config)))
+}
+
+// startAsUsersDo is start with the public options and their defaults, which include a heartbeat.
+func (f *fixture) startAsUsersDo(cli *clientv3.Client, opts ...informer.Option) *informer.Informer {
+	f.Helper()
+	inf, err := informer.New(f.Context(), cli, prefix, opts...)
 	require.NoError(f, err)
+	return f.synced(inf)
+}
+
+func backlogs(inf *informer.Informer) (bytes, resyncsDue int) {
+	return (*mirror.Mirror)(inf).Backlogs()
+}
+
+func (f *fixture) synced(inf *informer.Informer) *informer.Informer {
+	f.Helper()
 	f.Cleanup(inf.Stop)
 	require.NoError(f, inf.WaitSynced(f.ctx))
 	return inf

@@ -30,7 +30,7 @@ func TestPagesArePinnedToOneRevisionAndTheWatchContinuesFromIt(t *testing.T) {
 			}
 		}
 		tap.hold()
-		inf := f.start(tap.client(), informer.WithPageSize(2))
+		inf := f.startAsUsersDo(tap.client(), informer.WithPageSize(2))
 		<-inf.Synced()
 		sub := f.subscribe(inf)
 

@@ -119,7 +119,7 @@ func TestReadersNeverSeeHalfARelist(t *testing.T) {
 		tap := newTap(f.client(ours))
 		tap.lose.Store(true)
 		paused, resume := tap.pause(pageRead, 4)
-		inf := f.start(tap.client(), informer.WithPageSize(1))
+		inf := f.startAsUsersDo(tap.client(), informer.WithPageSize(1))
 		f.write(put("a", "2"), put("b", "2"))
 		tap.inject <- compacted
 

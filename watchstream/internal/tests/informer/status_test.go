@@ -128,7 +128,6 @@ func TestALostQuorumShowsAndClears(t *testing.T) {
 func TestARevokedPermissionShowsAndClears(t *testing.T) {
 	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
 		f := newFixture(t, embedtest.Start(t, embedtest.WithAuth()))
-		f.withHeartbeat()
 		require.NoError(t, f.cluster.AddUser(f.ctx, "reader", "password", prefix))
 		link, err := f.cluster.Member(0).NewLink()
 		require.NoError(t, err)
@@ -163,11 +162,10 @@ func TestAHeartbeatNoticesARollbackThatTheStockWatcherHides(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, embedtest.Start(t))
-		f.withHeartbeat()
 		backup, err := f.cluster.Snapshot(f.ctx)
 		require.NoError(t, err)
 		f.write(put("a", "1"))
-		sub := f.subscribe(f.start(f.client(stock)))
+		sub := f.subscribe(f.startAsUsersDo(f.client(stock)))
 		sub.expect("added a=1")
 
 		require.NoError(t, f.cluster.Restore(f.ctx, backup))

@@ -30,7 +30,7 @@ func TestAResyncNeverRevivesADeletedKey(t *testing.T) {
 		f.reach(inf, f.write(del("a")))
 		sub.expect("updated b=2")
 		f.until("a resync falls due while the delete is queued", func() bool {
-			_, due := f.hooks.Backlogs()
+			_, due := backlogs(inf)
 			return due == 1
 		})
 		f.reach(inf, f.write(put("c", "1")))
@@ -48,7 +48,7 @@ func TestASlowSubscriberDelaysNobodyAndItsBacklogIsBounded(t *testing.T) {
 		const limit, valueSize = 32 << 10, 4 << 10
 		f := namespacedFixture(t)
 		f.write(put("gone", "1"), put("reborn", "1"))
-		inf := f.start(f.client(ours), informer.WithBacklog(limit))
+		inf := f.startAsUsersDo(f.client(ours), informer.WithBacklog(limit))
 		slow, prompt := f.subscribe(inf), f.subscribe(inf)
 		slow.next()
 		prompt.next()
@@ -57,7 +57,7 @@ func TestASlowSubscriberDelaysNobodyAndItsBacklogIsBounded(t *testing.T) {
 			f.write(put("busy", strings.Repeat(fmt.Sprint(i%10), valueSize)))
 			u, _ := prompt.next()
 			require.False(t, u.Diff)
-			bytes, _ := f.hooks.Backlogs()
+			bytes, _ := backlogs(inf)
 			require.Less(t, bytes, limit+3*valueSize)
 		}
 		f.write(put("busy", "last"), del("gone"), del("reborn"))
@@ -116,7 +116,7 @@ func TestASubscriberMayReadLeaveOrCancelFromItsLoop(t *testing.T) {
 			f.requireTrue(f.read(inf), "a=1", "b=1", "c=1")
 			break
 		}
-		bytes, _ := f.hooks.Backlogs()
+		bytes, _ := backlogs(inf)
 		require.Zero(t, bytes, "the subscriber that left still has a backlog")
 
 		ctx, cancel := context.WithCancel(f.ctx)

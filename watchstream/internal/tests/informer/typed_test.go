@@ -19,7 +19,6 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/watchstream/etcdwatch/watchstream/informer"
-	"github.com/watchstream/etcdwatch/watchstream/internal/informerhook"
 )
 
 // tags are a value such as "red,big".
@@ -56,7 +55,7 @@ func (f *fixture) startTagged(cli *clientv3.Client, opts ...informer.Option) *ta
 		},
 	}
 	var err error
-	inf.Typed, err = informer.NewTyped(informerhook.With(f.Context(), &f.hooks), cli, prefix, decode, indexes,
+	inf.Typed, err = informer.NewTyped(f.Context(), cli, prefix, decode, indexes,
 		append(opts, informer.WithLogger(zap.New(core)))...)
 	require.NoError(f, err)
 	clear(indexes) // The informer has its own copy.

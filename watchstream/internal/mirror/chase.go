@@ -1,4 +1,4 @@
-package informer
+package mirror
 
 import (
 	"context"
@@ -12,24 +12,28 @@ import (
 
 var errStalled = errors.New("the watch does not deliver a change that etcd has")
 
-// progressPatience is how long a watch that has answered requests for progress
-// may stand still before etcd is asked to check the whole prefix.
-const progressPatience = 250 * time.Millisecond
+const (
+	// progressPatience is how long a watch that has answered requests for progress
+	// may stand still before etcd is asked to check the whole prefix.
+	progressPatience = 250 * time.Millisecond
+	// stallTimeout is how long a watch may withhold an event that a read waits for.
+	stallTimeout = 5 * time.Second
+)
 
 // chase brings the copy up to each revision that a barrier has found. If that
 // revision changed a key of the prefix, its event does so. If not, chase asks for
 // a progress notification, which is cheap but which not every server gives. Failing
 // that, it has etcd check that the prefix is unchanged, which always works.
-func (inf *Informer) chase(ctx context.Context) {
-	c := chaser{Informer: inf}
+func (m *Mirror) chase(ctx context.Context) {
+	c := chaser{Mirror: m}
 	for {
 		select {
-		case <-inf.barriers.raised:
+		case <-m.barriers.raised:
 		case <-ctx.Done():
 			return
 		}
 		for ctx.Err() == nil {
-			v := inf.store.view.Load()
+			v := m.store.view.Load()
 			e := v.snapshot.epoch
 			wanted := e.wanted.Load()
 			if e.ended() || v.snapshot.revision >= wanted.revision {
@@ -43,7 +47,7 @@ func (inf *Informer) chase(ctx context.Context) {
 }
 
 type chaser struct {
-	*Informer
+	*Mirror
 	// stalledAt identifies the view at which the watch was last replaced for
 	// stalling, without keeping its snapshot alive.
 	stalledAt chan struct{}
@@ -106,7 +110,7 @@ func (c *chaser) check(e *epoch, t *target) {
 		}
 	})
 
-	holds, header, err := c.remote.holds(ctx, s, c.maxPage)
+	holds, header, err := c.remote.holds(ctx, s)
 	switch {
 	case ctx.Err() != nil:
 	case err != nil:
@@ -119,7 +123,7 @@ func (c *chaser) check(e *epoch, t *target) {
 	default:
 		select {
 		case <-ctx.Done():
-		case <-time.After(c.stallTimeout):
+		case <-time.After(stallTimeout):
 			c.stalled(v)
 		}
 	}
@@ -129,7 +133,7 @@ func (c *chaser) check(e *epoch, t *target) {
 // member. If the new watch stalls at the same place, it has the owner list again.
 func (c *chaser) stalled(v *view) {
 	e := v.snapshot.epoch
-	c.log.Warn("a read is waiting for a stalled watch", zap.Int64("revision", v.snapshot.revision))
+	c.monitor.log.Warn("a read is waiting for a stalled watch", zap.Int64("revision", v.snapshot.revision))
 	if c.stalledAt == v.replaced {
 		e.end(errStalled)
 		return

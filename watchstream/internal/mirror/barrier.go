@@ -1,4 +1,4 @@
-package informer
+package mirror
 
 import (
 	"context"

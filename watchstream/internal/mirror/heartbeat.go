@@ -1,4 +1,4 @@
-package informer
+package mirror
 
 import (
 	"context"
@@ -17,25 +17,25 @@ import (
 // A beat is one attempt, so a cluster in trouble gets no more of them than a
 // healthy one. Unlike a barrier it does not move the copy up to the revision,
 // which on some servers takes a pass over the prefix.
-func (inf *Informer) beat(ctx context.Context) {
-	if inf.WaitSynced(ctx) != nil {
+func (m *Mirror) beat(ctx context.Context) {
+	if m.WaitSynced(ctx) != nil {
 		return
 	}
-	pace := backoff.Backoff{First: inf.heartbeat, Limit: 16 * inf.heartbeat}
+	pace := backoff.Backoff{First: m.config.Heartbeat, Limit: 16 * m.config.Heartbeat}
 	for quiet := pace.Next(); ctx.Err() == nil; {
-		_, lastRead := inf.monitor.times()
+		_, lastRead := m.monitor.times()
 		if wait := quiet - time.Since(lastRead); wait > 0 {
 			backoff.Sleep(ctx, wait)
 			continue
 		}
-		s := inf.store.current()
-		resp, err := inf.remote.attempt(ctx, rangePatience, inf.remote.start, inf.remote.revisionOnly(s)...)
+		s := m.store.current()
+		resp, err := m.remote.attempt(ctx, rangePatience, m.remote.start, m.remote.revisionOnly(s)...)
 		if ctx.Err() != nil {
 			return
 		}
-		inf.monitor.record(reading, err)
+		m.monitor.record(reading, err)
 		if err == nil && s.contradiction(resp.Header) != nil {
-			_, _ = inf.remote.present(s.epoch.ctx, s) // This ends the epoch if further reads agree.
+			_, _ = m.remote.present(s.epoch.ctx, s) // This ends the epoch if further reads agree.
 		}
 		// With a wrong password each beat costs etcd a login, so those beats slow down.
 		if !errors.Is(err, rpctypes.ErrAuthFailed) {

@@ -1,4 +1,4 @@
-package informer
+package mirror
 
 // A bell wakes one goroutine. Ringing never blocks and is never lost.
 type bell chan struct{}

@@ -1,6 +1,4 @@
-package informer
-
-import "time"
+package mirror
 
 // Estimates of the memory that a waiting update keeps alive beyond its text.
 const (
@@ -19,8 +17,7 @@ func (u Update) size() int {
 
 // A subscriber is one range over Updates.
 type subscriber struct {
-	wake         bell
-	resyncPeriod time.Duration
+	wake bell
 	// seen is the snapshot of the last update delivered. Only the subscriber's
 	// goroutine uses it.
 	seen *Snapshot
@@ -117,9 +114,10 @@ func (s *store) detach(sub *subscriber) {
 	delete(s.subscribers, sub)
 }
 
-// backlogs returns the bytes that wait for all subscribers, and how many
+// Backlogs returns the bytes that wait for all subscribers, and how many
 // subscribers are due a resync.
-func (s *store) backlogs() (bytes, resyncsDue int) {
+func (m *Mirror) Backlogs() (bytes, resyncsDue int) {
+	s := m.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for sub := range s.subscribers {

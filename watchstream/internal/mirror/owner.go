@@ -1,4 +1,4 @@
-package informer
+package mirror
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -37,9 +38,9 @@ const (
 
 // owner is the one goroutine that changes the copy: it lists, watches and publishes.
 type owner struct {
-	*Informer
+	*Mirror
 	retry   backoff.Backoff
-	decoder decoder // nil unless the informer is typed
+	streams streamNames
 
 	// keys is the tree that the owner edits. Snapshots get copies of it. Except
 	// while a revision is being applied, it equals applied, the latest snapshot.
@@ -52,8 +53,12 @@ type owner struct {
 	watchFailed bool
 }
 
-func newOwner(inf *Informer, d decoder) *owner {
-	return &owner{Informer: inf, decoder: d, retry: backoff.Backoff{First: 50 * time.Millisecond, Limit: 5 * time.Second}}
+func newOwner(m *Mirror) *owner {
+	return &owner{
+		Mirror:  m,
+		retry:   backoff.Backoff{First: 50 * time.Millisecond, Limit: 5 * time.Second},
+		streams: streamNames{shared: m.config.StreamName},
+	}
 }
 
 // run lists and watches, over and over, and returns why it had to stop.
@@ -74,7 +79,7 @@ func (o *owner) run(ctx context.Context) error {
 
 // relist begins an epoch. Nothing is published until the list is complete.
 func (o *owner) relist(ctx context.Context) error {
-	listed, header, err := o.remote.list(ctx, o.maxPage)
+	listed, header, err := o.list(ctx)
 	if ctx.Err() == nil {
 		o.monitor.record(listing, err)
 	}
@@ -89,18 +94,31 @@ func (o *owner) relist(ctx context.Context) error {
 		changes = diff(o.keys, listed)
 		replay(o.keys, changes)
 	}
-	o.commit(newEpoch(ctx, header), header.GetRevision(), changes, true)
+	o.commit(newEpoch(ctx, header, o.streams.next()), header.GetRevision(), changes, true)
 	return nil
+}
+
+func (o *owner) list(ctx context.Context) (*tree, *pb.ResponseHeader, error) {
+	given := o.config.FirstList
+	if given == nil {
+		return o.remote.list(ctx)
+	}
+	o.config.FirstList = nil
+	keys := newTree()
+	for _, kv := range given.Kvs {
+		keys.Load(newKeyValue(kv))
+	}
+	return keys, given.Header, nil
 }
 
 func (o *owner) commit(e *epoch, revision int64, changes []Change, isDiff bool) {
 	next := &Snapshot{keys: o.keys.Copy(), revision: revision, epoch: e}
-	if o.decoder != nil {
+	if o.config.Decoder != nil {
 		fresh := slices.Values(changes)
 		if o.applied == nil {
 			fresh = next.asChanges(Added)
 		}
-		next.decoded = o.decoder.apply(fresh, o.log)
+		next.decoded = o.config.Decoder.Apply(fresh, o.monitor.log)
 	}
 	o.applied, o.lastEvent = next, revision
 	o.store.publish(Update{Changes: changes, Snapshot: o.applied, Diff: isDiff})
@@ -143,7 +161,7 @@ func (o *owner) follow(e *epoch) error {
 		if e.ended() {
 			return context.Cause(e.ctx)
 		}
-		w = newWatch(e.ctx)
+		w = newWatch(e.ctx, o.streams.next())
 		e.watch.Store(w)
 	}
 }

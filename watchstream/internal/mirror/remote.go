@@ -1,4 +1,4 @@
-package informer
+package mirror
 
 import (
 	"context"
@@ -35,6 +35,7 @@ type remote struct {
 	watcher    clientv3.Watcher
 	prefix     string
 	start, end string
+	config     *Config
 	monitor    *monitor
 	// overtaken is set for good once an event has arrived behind a progress
 	// notification that covered it. That can happen when a new member answered
@@ -44,7 +45,7 @@ type remote struct {
 	away atomic.Bool
 }
 
-func newRemote(cli *clientv3.Client, prefix string, m *monitor) *remote {
+func newRemote(cli *clientv3.Client, prefix string, config *Config, m *monitor) *remote {
 	all := clientv3.OpGet(prefix, clientv3.WithPrefix())
 	return &remote{
 		kv:      cli.KV,
@@ -52,6 +53,7 @@ func newRemote(cli *clientv3.Client, prefix string, m *monitor) *remote {
 		prefix:  prefix,
 		start:   string(all.KeyBytes()),
 		end:     string(all.RangeBytes()),
+		config:  config,
 		monitor: m,
 	}
 }
@@ -60,7 +62,7 @@ func newRemote(cli *clientv3.Client, prefix string, m *monitor) *remote {
 func (r *remote) attempt(ctx context.Context, timeout time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	if r.away.Load() {
+	if r.config.ReadsAwaitLeader || r.away.Load() {
 		ctx = wire.WithoutRequireLeader(ctx)
 	}
 	resp, err := r.kv.Get(ctx, key, opts...)
@@ -132,8 +134,9 @@ func (r *remote) present(ctx context.Context, s *Snapshot) (*pb.ResponseHeader, 
 }
 
 // list reads the prefix at the revision of the header that it returns.
-func (r *remote) list(ctx context.Context, maxPage int64) (*tree, *pb.ResponseHeader, error) {
+func (r *remote) list(ctx context.Context) (*tree, *pb.ResponseHeader, error) {
 	keys, from, limit := newTree(), r.start, int64(firstPage)
+	maxPage := r.config.MaxPage
 	var first *pb.ResponseHeader
 	for {
 		if maxPage > 0 {
@@ -171,7 +174,7 @@ func (r *remote) list(ctx context.Context, maxPage int64) (*tree, *pb.ResponseHe
 // holds reports whether the prefix equals s at the revision of the header that it
 // returns. It does if no key has been put since s and the number of keys is the
 // same, for then none was deleted either. It costs etcd a pass over the prefix.
-func (r *remote) holds(ctx context.Context, s *Snapshot, maxPage int64) (bool, *pb.ResponseHeader, error) {
+func (r *remote) holds(ctx context.Context, s *Snapshot) (bool, *pb.ResponseHeader, error) {
 	resp, err := r.get(ctx, rangePatience, r.start, clientv3.WithRange(r.end),
 		clientv3.WithMinModRev(s.revision+1), clientv3.WithKeysOnly(), clientv3.WithLimit(1))
 	if err == nil {
@@ -181,7 +184,7 @@ func (r *remote) holds(ctx context.Context, s *Snapshot, maxPage int64) (bool, *
 		return false, nil, err
 	}
 	// Other servers may lack the filter.
-	keys, header, err := r.list(ctx, maxPage)
+	keys, header, err := r.list(ctx)
 	if err != nil {
 		return false, nil, err
 	}

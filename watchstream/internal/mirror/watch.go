@@ -1,18 +1,13 @@
-package informer
+package mirror
 
 import (
 	"context"
 	"errors"
-	"strconv"
 	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/metadata"
-
-	"github.com/watchstream/etcdwatch/watchstream/internal/core"
-	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
 const (
@@ -26,16 +21,6 @@ const (
 	probeInterval   = 30 * time.Second
 	unansweredLimit = 8
 )
-
-var streams atomic.Uint64
-
-// withOwnStream makes etcd's Watcher open a gRPC stream for ctx alone. etcd answers
-// a progress request to every watch on the stream, and not at all while one of them
-// is catching up, so the informer must not share with the caller's other watches.
-// watchstream's Watcher solves both itself, and puts all informers on one stream.
-func withOwnStream(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(core.WithPrivateProgress(ctx), wire.InformerKey, strconv.FormatUint(streams.Add(1), 10))
-}
 
 // A watch is one call of Watch, and what is known of the progress on its stream.
 type watch struct {
@@ -52,9 +37,9 @@ type watch struct {
 	unanswered int
 }
 
-func newWatch(ctx context.Context) *watch {
+func newWatch(ctx context.Context, stream string) *watch {
 	w := &watch{}
-	w.ctx, w.end = context.WithCancelCause(withOwnStream(ctx))
+	w.ctx, w.end = context.WithCancelCause(onStream(ctx, stream))
 	return w
 }
 
@@ -104,7 +89,7 @@ func (w *watch) requestProgress(r *remote) {
 // watches of a stream.
 func (w *watch) probe(r *remote) {
 	// Ending w must not cancel the probe half open: see openGrace.
-	ctx, cancel := context.WithTimeout(withOwnStream(context.WithoutCancel(w.ctx)), probeTimeout)
+	ctx, cancel := context.WithTimeout(onStream(context.WithoutCancel(w.ctx), uniqueStream()), probeTimeout)
 	defer cancel()
 	key := r.start + "?" // never "\x00", which as an end means no bound
 	resp := <-r.watcher.Watch(ctx, key, clientv3.WithRange(key), clientv3.WithRev(-1))
