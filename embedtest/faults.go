@@ -9,14 +9,26 @@ import (
 )
 
 type memberFaults struct {
-	partitioned, muted, storeHeld bool
-	lag                           time.Duration
+	partitioned, muted, hung, storeHeld bool
+	lag, forwardingDelay                time.Duration
 }
 
 // Partition cuts the member off from all its peers, in both directions. Its
 // clients stay connected. If it led, [Cluster.Leader] waits for its successor.
 func (m *Member) Partition() {
 	m.faults.update(func(f *memberFaults) { f.partitioned = true })
+}
+
+// Hang is a [Member.Partition] in which peers' requests go unanswered rather than fail, as when the
+// member's host dies. A follower that has passed it a lease renewal waits for its own timeout.
+func (m *Member) Hang() {
+	m.faults.update(func(f *memberFaults) { f.partitioned, f.hung = true, true })
+}
+
+// DelayForwarded adds roundTrip to each lease renewal that a follower passes on to this member. Zero
+// ends it.
+func (m *Member) DelayForwarded(roundTrip time.Duration) {
+	m.faults.update(func(f *memberFaults) { f.forwardingDelay = roundTrip })
 }
 
 // Mute is a partition in one direction: the member hears its peers, and they do
@@ -34,10 +46,10 @@ func (m *Member) HoldStore() {
 	m.faults.update(func(f *memberFaults) { f.storeHeld = true })
 }
 
-// Heal ends [Member.Partition], [Member.Mute] and [Member.HoldStore]. The member
-// then catches up by itself.
+// Heal ends [Member.Partition], [Member.Hang], [Member.Mute] and [Member.HoldStore].
+// The member then catches up by itself.
 func (m *Member) Heal() {
-	m.faults.update(func(f *memberFaults) { *f = memberFaults{lag: f.lag} })
+	m.faults.update(func(f *memberFaults) { *f = memberFaults{lag: f.lag, forwardingDelay: f.forwardingDelay} })
 }
 
 // Lag delays the log entries that the member receives by d, so that it stays
@@ -83,6 +95,11 @@ func (m *Member) awaitReach(ctx context.Context, peer *Member) {
 func (m *Member) lagShape() (shape, <-chan struct{}) {
 	f, changed := m.faults.get()
 	return shape{delay: f.lag, held: f.storeHeld}, changed
+}
+
+func (m *Member) forwardingShape() (shape, <-chan struct{}) {
+	f, changed := m.faults.get()
+	return shape{delay: f.forwardingDelay, held: f.hung}, changed
 }
 
 // awaitStore is the interceptor that withholds answers while the store is held. Taking the

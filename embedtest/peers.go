@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/server/v3/etcdserver/api/rafthttp"
+	"go.etcd.io/etcd/server/v3/lease/leasehttp"
 )
 
 // What this file knows of etcd's peer protocol. A member receives by asking each
@@ -53,6 +54,9 @@ func (g peerGate) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	cut := func() bool { return !from.reaches(to) }
 	if r.URL.Path == rafthttp.RaftSnapshotPrefix {
 		_, _ = newLine(g.member.lagShape).await(r.Context(), time.Now(), time.Time{})
+	}
+	if strings.HasPrefix(r.URL.Path, leasehttp.LeasePrefix) {
+		_, _ = newLine(g.member.forwardingShape).await(r.Context(), time.Now(), time.Time{})
 	}
 	if isStream {
 		// A peer that is refused asks again ten times a second, which makes a long partition costly in virtual time.

@@ -12,14 +12,16 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/stats"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 )
 
 // stallTimeout is the default of WithStallTimeout.
@@ -105,13 +107,12 @@ func (ls links) index(t *testing.T, endpoint string) int {
 
 // A request is a message that a client has sent.
 type request struct {
-	// method is the last part of its name, or "check" for a check that is not a quorum read.
+	// method is the last part of its name, or for failover's own "check", "quorum read" or "announcements".
 	method, to string
 	ctx        context.Context
 }
 
-// meter records what clients put on the wire. An interceptor would count too much: calls
-// that are never sent, and logins that are answered from memory.
+// meter records what clients put on the wire. An interceptor would miss second attempts.
 type meter struct {
 	connections atomic.Int64
 	// leaderlessKeepAlives counts the keep-alive streams that etcd has ended for want of a leader.
@@ -128,7 +129,23 @@ func (m *meter) option(cfg *clientv3.Config) {
 }
 
 func (m *meter) TagRPC(ctx context.Context, info *stats.RPCTagInfo) context.Context {
-	return context.WithValue(ctx, m, &request{method: path.Base(info.FullMethodName), ctx: ctx})
+	method := path.Base(info.FullMethodName)
+	switch {
+	case !isCheck(ctx) || method == "Status":
+	case method == "Range":
+		method = "quorum read"
+	case info.FullMethodName == healthpb.Health_Watch_FullMethodName:
+		method = "announcements"
+	default:
+		method = "check"
+	}
+	return context.WithValue(ctx, m, &request{method: method, ctx: ctx})
+}
+
+// isCheck reports whether ctx is that of a request that failover makes for itself.
+func isCheck(ctx context.Context) bool {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	return len(md.Get(failover.CheckKey)) > 0
 }
 
 func (m *meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
@@ -142,9 +159,6 @@ func (m *meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
 		}
 		m.began[r.method] = r.to
 	case *stats.OutPayload:
-		if txn, ok := event.Payload.(*pb.TxnRequest); (ok && len(txn.Success) == 0) || r.method == "Check" {
-			r.method = "check"
-		}
 		m.sent = append(m.sent, *r)
 	case *stats.End:
 		if r.method == "LeaseKeepAlive" && errors.Is(rpctypes.Error(event.Error), rpctypes.ErrNoLeader) {
