@@ -26,7 +26,7 @@ type Stats struct {
 	// is not from [NewClient] has no watch.
 	Members int
 	// UnwellMembers is how many of them are unreachable, silent, without a leader, behind the
-	// others, or learners.
+	// others, defragmenting, of another cluster, or learners.
 	UnwellMembers int
 
 	// QueueDepth is the number of creates and cancels that wait to be sent.
@@ -53,6 +53,9 @@ type Stats struct {
 	Stalls uint64
 	// Pauses counts the times that a watch was paused.
 	Pauses uint64
+	// SecondAttempts counts the reads, logins and lease renewals that a client from [NewClient] sent
+	// again because the first attempt was held up. The renewals of one stream count once.
+	SecondAttempts uint64
 }
 
 // Stats returns the Watcher's present figures. Its cost grows with the number of watches that have
@@ -73,6 +76,7 @@ func (w *Watcher) Stats() Stats {
 		Feeds:            c.Watchers,
 		Streams:          c.Streams,
 		StalledStreams:   streams.Stalled,
+		SecondAttempts:   w.router.SecondAttempts(),
 		Members:          len(members),
 		UnwellMembers:    unwell,
 		QueueDepth:       c.Depth,

@@ -56,6 +56,8 @@ var all = []metric{
 		func(s watchstream.Stats) uint64 { return s.Stalls }),
 	counter("pauses_total", "Times that a watch was paused because of its backlog.",
 		func(s watchstream.Stats) uint64 { return s.Pauses }),
+	counter("second_attempts_total", "Reads, logins and lease renewals that were sent again because the first attempt was held up.",
+		func(s watchstream.Stats) uint64 { return s.SecondAttempts }),
 }
 
 func gauge[N int | int64 | float64](name, help string, field func(watchstream.Stats) N) metric {

@@ -93,7 +93,7 @@ func (s *seat) OnlyLearners(refusals int) bool {
 
 // Open implements [route.Seat].
 func (s *seat) Open(ctx context.Context, o route.Opening) (route.Link, error) {
-	m := s.monitor
+	m, previous := s.monitor, s.latestAttempt()
 	attempt := health.Attempt{Number: o.Attempt, Revision: s.stream.Status().History.Revision}
 	m.locked(func() { s.attempt = attempt })
 	c, err := s.choose(ctx, o)
@@ -105,7 +105,8 @@ func (s *seat) Open(ctx context.Context, o route.Opening) (route.Link, error) {
 		stream, err = s.client.fallback.Watch(ctx, s.client.streamOptions...)
 	} else {
 		m.locked(func() { s.attempt.Member = c.ID })
-		stream, err = s.openOn(ctx, c, o)
+		// A stream that opened and got no answer may have been held for its token.
+		stream, err = s.openOn(ctx, c, o.FreshToken || (previous.Open && previous.Member == c.ID))
 	}
 	if err != nil {
 		return route.Link{}, err
@@ -152,8 +153,8 @@ func (s *seat) choose(ctx context.Context, o route.Opening) (*connection, error)
 	return nil, nil
 }
 
-func (s *seat) openOn(ctx context.Context, c *connection, o route.Opening) (pb.Watch_WatchClient, error) {
-	stream, err := s.newStream(ctx, c, o.FreshToken || o.Attempt > 1)
+func (s *seat) openOn(ctx context.Context, c *connection, doubtToken bool) (pb.Watch_WatchClient, error) {
+	stream, err := s.newStream(ctx, c, doubtToken)
 	if err != nil && ctx.Err() == nil && c.ctx.Err() != nil {
 		err = errGone // rather than the error of a connection that we have closed, which would end the watches
 	}

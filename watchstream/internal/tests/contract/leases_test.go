@@ -17,8 +17,8 @@ import (
 
 const leaseTTL = 10 * time.Second
 
-// keep grants a lease and keeps it alive until ctx ends. closed counts it once its channel has closed.
-func keep(ctx context.Context, t *testing.T, granter, keeper *clientv3.Client, closed *atomic.Int64) clientv3.LeaseID {
+// keepLease grants a lease and keeps it alive until ctx ends. closed counts it once its channel has closed.
+func keepLease(ctx context.Context, t *testing.T, granter, keeper *clientv3.Client, closed *atomic.Int64) clientv3.LeaseID {
 	lease, err := granter.Grant(ctx, int64(leaseTTL.Seconds()))
 	require.NoError(t, err)
 	renewals, err := keeper.KeepAlive(ctx, lease.ID)
@@ -48,7 +48,7 @@ func TestLeasesOutliveTheLeadersHost(t *testing.T) {
 		newClient := clientsOf(t, m, c, ls.option)
 		var closed atomic.Int64
 		for range 42 { // their renewals are spread over the 3.5 s between two of one lease
-			keep(t.Context(), t, c.Client(), newClient(), &closed)
+			keepLease(t.Context(), t, c.Client(), newClient(), &closed)
 			time.Sleep(85 * time.Millisecond)
 		}
 		leader, err := c.Leader(bounded(t))
@@ -78,7 +78,7 @@ func TestManyLeasesAreKeptThroughADistantFollower(t *testing.T) {
 		cli := clientsOf(t, m, c, embedtest.Via(c.Member(aFollower(t, c)).Endpoint()))()
 		var closed atomic.Int64
 		requireAllSucceed(t, inBackground(n, func() error {
-			keep(t.Context(), t, c.Client(), cli, &closed)
+			keepLease(t.Context(), t, c.Client(), cli, &closed)
 			return nil
 		}))
 		time.Sleep(leaseTTL + 3*time.Second)
@@ -99,7 +99,7 @@ func TestALeaseIsNotRenewedAfterItsHolderLetsGo(t *testing.T) {
 		cli := byNewClient.client(t, configOf(c, ls.option, sent.option))
 		ctx, letGo := context.WithCancel(t.Context())
 		defer letGo()
-		id := keep(ctx, t, cli, cli, &closed)
+		id := keepLease(ctx, t, cli, cli, &closed)
 		time.Sleep(time.Second)
 
 		ls[ls.index(t, sent.latest(t, "LeaseKeepAlive"))].Blackhole()
@@ -120,8 +120,8 @@ func TestAHolderLearnsThatItsLeaseIsGone(t *testing.T) {
 			c := embedtest.Start(t)
 			ls := linksTo(t, c, 2)
 			var closed atomic.Int64
-			id := keep(t.Context(), t, c.Client(), clientsOf(t, m, c, ls.option)(), &closed)
-			time.Sleep(100 * time.Millisecond)
+			id := keepLease(t.Context(), t, c.Client(), clientsOf(t, m, c, ls.option)(), &closed)
+			time.Sleep(600 * time.Millisecond) // past the first renewal
 			limit := leaseTTL + time.Second // etcd's client looks at its deadlines once a second
 			if fate == "revoked" {
 				_, err := c.Client().Revoke(bounded(t), id)
