@@ -4,7 +4,6 @@ import (
 	"context"
 	"reflect"
 	"sync"
-	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -44,7 +43,6 @@ type Conn struct {
 	// dialled is the client that it logs in through, and turn the right to use that.
 	dialled *clientv3.Client
 	turn    chan struct{}
-	logins  atomic.Uint64
 }
 
 // Dial returns when ctx ends, even if the client was given grpc.WithBlock.
@@ -67,32 +65,10 @@ func (d *Dialer) Dial(ctx context.Context, endpoint string) (*Conn, error) {
 		if err != nil {
 			return nil, err
 		}
-		c.dialled.Auth = clientv3.NewAuthFromAuthClient(pb.NewAuthClient(c.ClientConn), nil)
 		return c, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-}
-
-// Watch opens a stream, after a login if that is asked for and the client has a password.
-// Calls that wait at the same time share one login.
-func (c *Conn) Watch(ctx context.Context, login bool, opts []grpc.CallOption) (stream pb.Watch_WatchClient, loggedIn bool, err error) {
-	before := c.logins.Load()
-	select {
-	case c.turn <- struct{}{}:
-		defer func() { <-c.turn }()
-	case <-ctx.Done():
-		return nil, false, ctx.Err()
-	}
-	c.dialled.Username, c.dialled.Password = "", ""
-	if login && c.logins.Load() == before {
-		c.dialled.Username, c.dialled.Password = c.original.Username, c.original.Password
-	}
-	stream, err = pb.NewWatchClient(c.ClientConn).Watch(ctx, opts...)
-	if loggedIn = err == nil && c.dialled.Password != ""; loggedIn {
-		c.logins.Add(1)
-	}
-	return stream, loggedIn, err
 }
 
 // Stream opens a stream, after a login if that is asked for and the client has a password.

@@ -38,6 +38,9 @@ func (r *race) run(over context.Context, stop context.CancelFunc, first func() e
 	})
 	err = first()
 	r.calls.learn(time.Since(began))
+	if c := r.first.conn.Load(); c != nil && err == nil {
+		c.heard.Store(true)
+	}
 	if timer.Stop() {
 		return false, err
 	}

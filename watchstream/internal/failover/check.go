@@ -22,7 +22,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// CheckKey is the metadata that marks failover's own requests, for interceptors and for etcd's proxies.
+// CheckKey is the metadata that marks failover's own requests, so that an interceptor can tell them apart.
 const CheckKey = "watchstream-check"
 
 // anyKey is what a quorum check reads. A refusal is as good as an answer, because etcd waits for the
@@ -64,7 +64,9 @@ func (m *monitor) check(c *connection, kind health.Kind) health.Answer {
 		header, err = m.probe(c)
 	}
 
-	answer := health.Answer{ClusterID: header.GetClusterId(), MemberID: header.GetMemberId(), Took: time.Since(began)}
+	answer := health.Answer{
+		ClusterID: header.GetClusterId(), MemberID: header.GetMemberId(), Term: header.GetRaftTerm(), Took: time.Since(began),
+	}
 	if kind == health.Probe && !c.prober.unfit {
 		answer.Revision = header.GetRevision()
 	}

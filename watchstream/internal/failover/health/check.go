@@ -26,9 +26,9 @@ type Answer struct {
 	// Refusal is Leaderless, Learner or None.
 	Refusal Symptom
 	// These are 0 unless the member gave them.
-	ClusterID, MemberID uint64
-	Revision            int64
-	Took                time.Duration
+	ClusterID, MemberID, Term uint64
+	Revision                  int64
+	Took                      time.Duration
 }
 
 // exchange is the state of one kind of check on one member. At most one is in flight, so a slow
@@ -75,7 +75,7 @@ func (h *Health) Answer(c Check, a Answer) {
 	}
 	x.answered, x.took = x.sent, a.Took
 	if a.ClusterID != 0 {
-		m.clusterID, m.memberID = a.ClusterID, a.MemberID
+		m.clusterID, m.memberID, m.term = a.ClusterID, a.MemberID, max(m.term, a.Term)
 	}
 	if c.Kind == Probe && a.Refusal == None {
 		m.revision = a.Revision
@@ -113,6 +113,7 @@ func (h *Health) planChecks() {
 	period := h.period()
 	for _, m := range h.members {
 		h.compareRevision(m)
+		h.compareTerm(m)
 		if m.probe.sent == 0 || (m.streams > 0 && h.now-max(m.heard, m.probe.sent) >= period) {
 			h.check(m, Probe)
 		}
@@ -163,6 +164,15 @@ func (h *Health) compareRevision(m *member) {
 		}
 	case m.streams > 0 && h.now-m.owedSince >= h.timeout*3/4+3*m.roundTrip:
 		h.check(m, Probe)
+	}
+}
+
+// compareTerm doubts a member with streams, once, if another has seen an election since it last answered.
+func (h *Health) compareTerm(m *member) {
+	for _, r := range h.members {
+		if m.streams > 0 && m.term > 0 && r.clusterID == m.clusterID && r.term > m.term {
+			m.term, m.doubted = r.term, h.now
+		}
 	}
 }
 

@@ -17,10 +17,10 @@ type member struct {
 	heard, doubted time.Duration
 
 	// What it has said of itself. refusal is Leaderless, Learner or None.
-	clusterID, memberID uint64
-	revision            int64
-	refusal             Symptom
-	defragmenting       bool
+	clusterID, memberID, term uint64
+	revision                  int64
+	refusal                   Symptom
+	defragmenting             bool
 
 	// owed is a revision that another member showed at owedSince.
 	owed      int64

@@ -80,6 +80,9 @@ func (h *Health) keepTime(s *Stream, m *member, elapsed time.Duration) {
 		s.waited += elapsed
 	}
 	s.seen, s.seenAttempt = s.Status, s.Attempt
+	if m != nil && s.waited >= h.timeout/4 && h.now-m.probe.sent >= h.period() {
+		h.check(m, Probe) // traffic shows that the member is alive, but not whether it is busy
+	}
 }
 
 // busy reports whether m answers more slowly than it can, because its link is full or it is short of CPU.

@@ -156,12 +156,10 @@ func TestAPartitionIsNoticedByAUserWhoMayNoLongerRead(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
 		require.NoError(t, c.AddUser(bounded(t), "user", "password", "/mine/"))
-		var tr traffic
-		_, w := connect(t, c, []embedtest.ClientOption{embedtest.Via(c.Member(0).Endpoint()), embedtest.AsUser("user", "password"), tr.option})
+		_, w := connect(t, c, []embedtest.ClientOption{embedtest.Via(c.Member(0).Endpoint()), embedtest.AsUser("user", "password")})
 		w.Watch(t.Context(), "/mine/k")
 		revoke(t, c, "user")
-		before := tr.calls.Load()
-		eventually(t, "some refused reads", func() bool { return tr.calls.Load() >= before+4 })
+		time.Sleep(quietSpell)
 
 		c.Member(0).Partition()
 		noticed := within(t, noticeTime)
@@ -177,8 +175,8 @@ func revoke(t *testing.T, c *embedtest.Cluster, name string) {
 	require.NoError(t, err)
 }
 
-// A spare connection logs in with its own copy of the password, which no healthy client uses.
-func TestAWrongPasswordOnASpareConnectionIsNeverLogged(t *testing.T) {
+// A connection that New dials logs in with its own copy of the password, which no healthy client uses.
+func TestAWrongPasswordOnAConnectionOfNewsIsNeverLogged(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t, embedtest.WithAuth())
@@ -194,7 +192,7 @@ func TestAWrongPasswordOnASpareConnectionIsNeverLogged(t *testing.T) {
 		_, err = c.Client().UserChangePassword(bounded(t), "user", "changed")
 		require.NoError(t, err)
 
-		_, _, err = spare.Watch(bounded(t), true, nil)
+		_, err = spare.Stream(bounded(t), true, &grpc.StreamDesc{ServerStreams: true}, "/etcdserverpb.Watch/Watch", nil)
 		require.ErrorIs(t, rpctypes.Error(err), rpctypes.ErrAuthFailed)
 		require.NotZero(t, logs.Len(), "the client logs elsewhere")
 		for _, line := range logs.All() {

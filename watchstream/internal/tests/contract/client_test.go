@@ -285,7 +285,6 @@ func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
 
 func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 	t.Parallel()
-	const needlessMoves = 2
 	value := strings.Repeat("v", 1200<<10)
 	loads := map[string][]string{
 		"one link":  {"get", "put", "event", "event after a fast get", "put after a fast one"},
@@ -311,20 +310,12 @@ func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 				l.SetRate(60 * kib) // which makes it take ten timeouts
 			}
 			switch load {
-			case "get":
+			case "get", "get after a fast one":
 				requireAllSucceed(t, reading(t, cli, 1))
 				require.Equal(t, 1, sent.count("Range"))
-			case "get after a fast one":
-				requireAllSucceed(t, reading(t, cli, 1))
-				t.Logf("it was sent %d times", sent.count("Range"))
-				require.LessOrEqual(t, sent.count("Range"), 1+needlessMoves)
-			case "event after a fast get":
-				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)
-				t.Logf("the stream moved %d times", watcherOf(cli).Stats().Reconnects)
-				require.LessOrEqual(t, watcherOf(cli).Stats().Reconnects, uint64(needlessMoves))
 			case "put", "put after a fast one":
 				put(t, cli, "/other", value)
-			case "event":
+			case "event", "event after a fast get":
 				expect(t, cli.Watch(t.Context(), "/k", clientv3.WithRev(rev)), rev)
 				requireNoAlarm(t, watcherOf(cli))
 			}

@@ -2,12 +2,14 @@ package contract
 
 import (
 	"context"
+	"errors"
+	"net"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
@@ -18,22 +20,19 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// auditPeriod is the time in which a client with default options may make one quorum read.
-const auditPeriod = 10 * time.Second
-
-// requireIdleCost lets the first checks pass, and then measures what is sent in some periods.
+// requireIdleCost lets the first checks pass, and then measures what is sent in some periods of 10 s.
 func requireIdleCost(t *testing.T, sent *meter, periods int, perSecond float64) {
 	t.Helper()
 	sent.await(t, "check")
-	time.Sleep(time.Second)
+	time.Sleep(stallTimeout)
 	sent.reset()
 	began := time.Now()
-	time.Sleep(time.Duration(periods) * auditPeriod)
-	rate, reads := float64(sent.count(""))/time.Since(began).Seconds(), sent.count("Range")
-	t.Logf("%.2f requests/s, and %d quorum reads in %v", rate, reads, time.Duration(periods)*auditPeriod)
+	time.Sleep(time.Duration(periods) * 10 * time.Second)
+	rate := float64(sent.count("")) / time.Since(began).Seconds()
+	t.Logf("%.2f requests/s", rate)
 	require.Positive(t, rate)
 	require.LessOrEqual(t, rate, perSecond)
-	require.LessOrEqual(t, reads, periods)
+	require.Equal(t, sent.count(""), sent.count("check")+sent.count("Watch"), "only probes are sent")
 }
 
 func quietGroups(t *testing.T, m maker, n, periods int) {
@@ -43,7 +42,7 @@ func quietGroups(t *testing.T, m maker, n, periods int) {
 	for i := range n {
 		cli.Watch(withTenant(t.Context(), i), "/quiet")
 	}
-	requireIdleCost(t, &sent, periods, 10)
+	requireIdleCost(t, &sent, periods, 4)
 	require.Equal(t, n, watcherOf(cli).Stats().Streams)
 	requireNoAlarm(t, watcherOf(cli))
 }
@@ -54,18 +53,19 @@ func TestQuietWatchesCostLittle(t *testing.T) {
 		return func(t *testing.T, m maker) {
 			c := embedtest.Start(t, embedtest.WithMembers(3))
 			var sent meter
-			cli := m.client(t, configOf(c, embedtest.Via(c.Endpoints()[:members]...), sent.option))
+			cli := m.client(t, configOf(c, linksTo(t, c, members).option, sent.option))
 			cli.Watch(t.Context(), "/quiet")
-			requireIdleCost(t, &sent, 1, 1+0.5*float64(members))
-			require.Equal(t, int64(members), sent.connections.Load())
+			requireIdleCost(t, &sent, 3, 1)
+			require.Equal(t, m.connections(members), sent.connections.Load())
 		}
 	}
 	loads := map[string]func(*testing.T, maker){
 		"one member":    oneWatch(1),
 		"three members": oneWatch(3),
+		"seven members": oneWatch(7),
 		"100 groups":    func(t *testing.T, m maker) { quietGroups(t, m, 100, 1) },
 	}
-	each(t, []string{"one member", "three members", "100 groups"}, func(t *testing.T, load string) { eachMaker(t, loads[load]) })
+	each(t, []string{"one member", "three members", "seven members", "100 groups"}, func(t *testing.T, load string) { eachMaker(t, loads[load]) })
 }
 
 func TestSoak2000QuietGroups(t *testing.T) {
@@ -85,29 +85,63 @@ func TestWatchersOfOneClientShareTheirChecks(t *testing.T) {
 			t.Cleanup(func() { _ = w.Close() })
 			w.Watch(t.Context(), "/k")
 		}
-		began := time.Now()
-		sent.awaitChecks(t, 6, c.Endpoints()...)
-		require.Greater(t, time.Since(began), 3*stallTimeout, "there is about one check in each timeout")
+		time.Sleep(6 * stallTimeout)
+		require.Positive(t, sent.count("check"))
+		require.LessOrEqual(t, sent.count("check"), 6)
+		require.Equal(t, m.connections(1), sent.connections.Load())
 	})
 }
 
-// The local check rests on these facts.
-func TestAnEmptyTxnIsAnsweredLocallyWritesNothingAndNeedsNoPermission(t *testing.T) {
+func TestChecksKeepNoTokenAlive(t *testing.T) {
+	t.Parallel()
+	eachMaker(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithSimpleTokens(10*time.Second))
+		var sent meter
+		cli := m.client(t, configOf(c, sent.option))
+		cli.Watch(t.Context(), "/k")
+		time.Sleep(20 * time.Second)
+		sent.reset()
+		put(t, cli, "/k", "")
+		require.Equal(t, 1, sent.count("Authenticate"), "the token has expired")
+	})
+}
+
+func TestShortWatchesOfNewShareTheirConnectionWhichClosesAfterThem(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		c := embedtest.Start(t, embedtest.WithMembers(3), embedtest.WithAuth())
-		require.NoError(t, c.AddUser(bounded(t), "nobody", "password", "/mine/"))
-		revoke(t, c, "nobody")
-		member, rev := c.Member(0), put(t, c.Client(), "/k", "")
-		cli := byStock.client(t, configOf(c, embedtest.Via(member.Endpoint()), embedtest.AsUser("nobody", "password")))
-		_, err := cli.Get(bounded(t), "/mine/k")
-		require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
+		c := embedtest.Start(t)
+		var sent meter
+		var dials atomic.Int64
+		cli := byNew.client(t, configOf(c, sent.option, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
+			dials.Add(1)
+			return embedtest.Dial(ctx, addr)
+		})))
+		for range 10 {
+			ctx, cancel := context.WithCancel(t.Context())
+			expect(t, cli.Watch(ctx, "/k"), put(t, cli, "/k", ""))
+			cancel()
+			time.Sleep(time.Second)
+		}
+		require.Equal(t, int64(2), dials.Load())
+		eventually(t, "the connection to close", func() bool { return sent.connections.Load() == 1 })
+	})
+}
 
-		member.Partition()
-		resp, err := cli.Txn(bounded(t)).Commit() // with no quorum, it could neither be logged nor wait for one
-		require.NoError(t, err)
-		require.Equal(t, rev, resp.Header.Revision)
-		require.Equal(t, member.ID(), resp.Header.MemberId)
+func TestNewWatchesOnTheClientsConnectionIfNoOtherCanBeMade(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		var dialled atomic.Bool
+		cli := byNew.client(t, configOf(c, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
+			if dialled.Swap(true) {
+				return nil, errors.New("too many connections")
+			}
+			return embedtest.Dial(ctx, addr)
+		})))
+		put(t, cli, "/k", "")
+		opened := within(t, healingTime)
+		expect(t, cli.Watch(t.Context(), "/k"), put(t, cli, "/k", ""))
+		opened()
 	})
 }
 
@@ -120,7 +154,7 @@ func TestChecksCarryNothingOfACallersContext(t *testing.T) {
 		cli := m.client(t, configOf(c, sent.option))
 		cli.Watch(withTenant(context.WithValue(t.Context(), spanKey{}, "span"), 1), "/k")
 		sent.await(t, "check")
-		sent.await(t, "Range")
+		sent.await(t, "quorum read")
 		for _, r := range sent.requests("") {
 			md, _ := metadata.FromOutgoingContext(r.ctx)
 			require.Equal(t, r.method == "Watch", r.ctx.Value(spanKey{}) != nil, r.method)
@@ -178,7 +212,7 @@ func TestChecksThatFailFillNoLog(t *testing.T) {
 	})
 }
 
-func TestNewKeepsAtMostOneSpareConnectionOnceAllIsWell(t *testing.T) {
+func TestNewKeepsOneConnectionToEachEndpointOnceAllIsWell(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t)
@@ -197,8 +231,8 @@ func TestNewKeepsAtMostOneSpareConnectionOnceAllIsWell(t *testing.T) {
 				expect(t, ch, rev)
 			}
 			l.Heal()
-			sent.awaitChecks(t, 2, cfg.Endpoints...)
+			time.Sleep(healingTime)
 		}
-		eventually(t, "the spares to close", func() bool { return sent.connections.Load() <= int64(len(ls)+1) })
+		eventually(t, "the others to close", func() bool { return sent.connections.Load() == byNew.connections(len(ls)) })
 	})
 }

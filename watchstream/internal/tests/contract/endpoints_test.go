@@ -72,7 +72,7 @@ func TestAMemberThatWasMovedToIsLeftWhenItsEndpointIsDropped(t *testing.T) {
 			to := sent.latest(t, "Watch")
 			return to != dropped && to != dead.Endpoint() && watcherOf(cli).Stats().Streams == 1
 		})
-		eventually(t, "its connection to close", func() bool { return sent.connections.Load() <= 3 })
+		eventually(t, "its connection to close", func() bool { return sent.connections.Load() <= m.connections(2) })
 		ls[ls.index(t, dropped)].Blackhole()
 		stalls := watcherOf(cli).Stats().Stalls
 		expect(t, ch, put(t, c.Client(), t.Name(), ""))

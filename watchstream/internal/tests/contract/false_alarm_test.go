@@ -15,7 +15,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// traffic counts what a client sends.
+// traffic counts what a client sends. The streams that carry checks are left out, but not their messages.
 type traffic struct {
 	calls, streams, messages atomic.Int64
 }
@@ -31,7 +31,9 @@ func (tr *traffic) option(cfg *clientv3.Config) {
 		grpc.WithChainStreamInterceptor(func(
 			ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption,
 		) (grpc.ClientStream, error) {
-			tr.streams.Add(1)
+			if !isCheck(ctx) {
+				tr.streams.Add(1)
+			}
 			stream, err := open(ctx, desc, cc, method, opts...)
 			return countedStream{stream, tr}, err
 		}))
@@ -88,7 +90,7 @@ func TestAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
 				time.Sleep(time.Second)
 			}
 			perSecond := float64(tr.calls.Load()+tr.messages.Load()-before) / time.Since(began).Seconds()
-			require.LessOrEqual(t, perSecond, 1.5+0.5*float64(len(c.Members())-1))
+			require.LessOrEqual(t, perSecond, 1.25)
 			require.Equal(t, int64(1), tr.streams.Load())
 			requireNoAlarm(t, w)
 			expect(t, ch, put(t, c.Client(), "/mine/k", "")) // and nothing before it

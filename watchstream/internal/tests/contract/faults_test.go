@@ -212,15 +212,16 @@ func TestALearnerIsSkipped(t *testing.T) {
 		c := embedtest.Start(t, opts...)
 		learner, err := c.AddLearner(bounded(t))
 		require.NoError(t, err)
-		cli, w := connect(t, c, via(c.Member(0).Endpoint()))
-		cli.SetEndpoints(learner.Endpoint(), c.Member(0).Endpoint())
-		for i := 0; w.Stats().Reconnects < 2; i++ {
-			require.Less(t, i, 1000, "no stream met the learner")
-			ctx, cancel := context.WithCancel(withTenant(t.Context(), i))
-			// With two endpoints in turn, each login can take the voter and leave its stream the learner.
-			ch, _ := await(t, opening(ctx, w, "/k"))
+		var sent meter
+		for i := 0; sent.countTo("Watch", learner.Endpoint()) < 2; i++ {
+			require.Less(t, i, 200, "no stream met the learner")
+			cli, err := c.NewClient(embedtest.Via(c.Member(0).Endpoint()), sent.option)
+			require.NoError(t, err)
+			cli.SetEndpoints(learner.Endpoint(), c.Member(0).Endpoint())
+			w := install(t, cli) // its first stream does not wait for the checks
+			ch, _ := await(t, opening(t.Context(), w, "/k"))
 			expect(t, ch, put(t, c.Client(), "/k", ""))
-			cancel()
+			require.NoError(t, cli.Close())
 		}
 	})
 }

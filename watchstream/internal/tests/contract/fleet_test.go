@@ -162,7 +162,7 @@ func TestAClusterWithNoQuorumCausesNoMoves(t *testing.T) {
 		for cli := range fleet {
 			require.Zero(t, watcherOf(cli).Stats().Reconnects)
 		}
-		require.Equal(t, int64(3*len(fleet)), sent.connections.Load())
+		require.Equal(t, int64(len(fleet)/2)*(byNew.connections(3)+byNewClient.connections(3)), sent.connections.Load())
 	})
 }
 

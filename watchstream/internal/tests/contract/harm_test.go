@@ -208,11 +208,12 @@ func TestAQuietWatchOutlivesAPauseOfItsLinkJustAfterACompaction(t *testing.T) {
 		compact(t, c)
 		serving.Blackhole()
 		if fault == "dead" {
+			time.Sleep(time.Minute)
+			require.Empty(t, ch)
 			requireSame(t, rpctypes.ErrCompacted, ending(t, ch))
 			return
 		}
-		eventually(t, "the question whether a move is safe", func() bool { return sent.count("Range") > 0 })
-		time.Sleep(stallTimeout) // in which it would have moved
+		time.Sleep(2 * healingTime) // in which it has tried to move
 		serving.Heal()
 		expect(t, ch, put(t, c.Client(), "/quiet", ""))
 	})

@@ -122,7 +122,7 @@ func TestAHolderLearnsThatItsLeaseIsGone(t *testing.T) {
 			var closed atomic.Int64
 			id := keepLease(t.Context(), t, c.Client(), clientsOf(t, m, c, ls.option)(), &closed)
 			time.Sleep(600 * time.Millisecond) // past the first renewal
-			limit := leaseTTL + time.Second // etcd's client looks at its deadlines once a second
+			limit := leaseTTL + time.Second    // etcd's client looks at its deadlines once a second
 			if fate == "revoked" {
 				_, err := c.Client().Revoke(bounded(t), id)
 				require.NoError(t, err)

@@ -52,6 +52,14 @@ func (m maker) client(t *testing.T, cfg clientv3.Config, opts ...watchstream.Opt
 	return cli
 }
 
+// connections returns how many a client with a watch has to that many endpoints.
+func (m maker) connections(endpoints int) int64 {
+	if m == byNew { // it dials beside the client's own
+		return int64(2 * endpoints)
+	}
+	return int64(endpoints)
+}
+
 func watcherOf(cli *clientv3.Client) *watchstream.Watcher { return cli.Watcher.(*watchstream.Watcher) }
 
 var (

@@ -53,8 +53,8 @@ func leasingProxy(t *testing.T, c *embedtest.Cluster) string {
 
 func awaitQuorumReads(t *testing.T, sent *meter, n int) {
 	t.Helper()
-	n += sent.count("Range")
-	eventually(t, "quorum reads", func() bool { return sent.count("Range") >= n })
+	n += sent.count("quorum read")
+	eventually(t, "quorum reads", func() bool { return sent.count("quorum read") >= n })
 }
 
 func TestALeasingProxyIsNoRollbackAndIsMadeToWriteNothing(t *testing.T) {
@@ -99,8 +99,8 @@ func TestAnInformerOnALeasingKVListsOnceAndWritesNothing(t *testing.T) {
 	})
 }
 
-// staleReads gives the next few quorum reads, or local checks, the revision 1.
-type staleReads struct{ ranges, txns atomic.Int64 }
+// staleReads gives the next few quorum reads the revision 1.
+type staleReads struct{ ranges atomic.Int64 }
 
 func (s *staleReads) option(cfg *clientv3.Config) {
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(func(
@@ -108,9 +108,6 @@ func (s *staleReads) option(cfg *clientv3.Config) {
 	) error {
 		err := invoke(ctx, method, req, reply, cc, opts...)
 		if r, ok := reply.(*pb.RangeResponse); ok && err == nil && s.ranges.Add(-1) >= 0 {
-			r.Header.Revision = 1
-		}
-		if r, ok := reply.(*pb.TxnResponse); ok && err == nil && s.txns.Add(-1) >= 0 {
 			r.Header.Revision = 1
 		}
 		return err
@@ -131,13 +128,16 @@ func TestOneLowRevisionEndsNothing(t *testing.T) {
 			cli := m.client(t, configOf(c, embedtest.Via(endpoints[to]), stale.option, sent.option))
 			ch := cli.Watch(t.Context(), t.Name())
 			expect(t, ch, put(t, c.Client(), t.Name(), ""))
+			time.Sleep(stallTimeout) // past the baseline
 
 			stale.ranges.Store(1)
-			stale.txns.Store(1)
+			if to == "member" { // which is audited only on a new connection
+				require.NoError(t, c.Member(0).Restart(bounded(t)))
+			}
 			eventually(t, "a low read and a right one", func() bool { return stale.ranges.Load() < 0 })
 			sent.awaitChecks(t, 1, endpoints[to])
 			expect(t, ch, put(t, c.Client(), t.Name(), ""))
-			requireNoAlarm(t, watcherOf(cli))
+			require.Zero(t, watcherOf(cli).Stats().Stalls)
 		})
 	})
 }
@@ -187,7 +187,7 @@ func TestAStreamThatBringsEventsButAnswersNoCreateIsStalled(t *testing.T) {
 			ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption,
 		) (grpc.ClientStream, error) {
 			stream, err := open(ctx, desc, cc, method, opts...)
-			if err != nil || opened.Swap(true) {
+			if err != nil || isCheck(ctx) || opened.Swap(true) {
 				return stream, err
 			}
 			return deafStream{stream, &deaf}, nil
