@@ -64,7 +64,8 @@ func (w *Watcher) Stats() Stats {
 	pool := w.core().Pool()
 	streams, c := pool.Counters()
 	backlogs := w.core().Backlogs()
-	members, unwell := pool.Router.(*failover.Client).Survey(), 0
+	router := pool.Router.(*failover.Client)
+	members, unwell := router.Survey(), 0
 	for _, m := range members {
 		if m.Symptom != health.None {
 			unwell++
@@ -76,7 +77,7 @@ func (w *Watcher) Stats() Stats {
 		Feeds:            c.Watchers,
 		Streams:          c.Streams,
 		StalledStreams:   streams.Stalled,
-		SecondAttempts:   w.router.SecondAttempts(),
+		SecondAttempts:   router.SecondAttempts(),
 		Members:          len(members),
 		UnwellMembers:    unwell,
 		QueueDepth:       c.Depth,

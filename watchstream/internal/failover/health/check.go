@@ -6,8 +6,8 @@ import "time"
 type Kind uint8
 
 const (
-	// Probe is answered by the member alone, and needs no token. It shows whether the member has a
-	// leader and, on etcd itself, its cluster and its revision.
+	// Probe is answered by the member alone, and needs no token. It is refused if the member has
+	// been without a leader for a while. On etcd itself it shows the cluster and the revision.
 	Probe Kind = iota
 	// Quorum is a linearizable read. It waits until the member has reached its leader and caught up.
 	Quorum
@@ -62,7 +62,15 @@ func (h *Health) Answer(c Check, a Answer) {
 	if a.Failed {
 		return
 	}
-	x.since, m.heard, m.refusal = 0, h.now, a.Refusal
+	x.since, m.heard = 0, h.now
+	switch {
+	case a.Refusal != None:
+		m.refusal, m.refused = a.Refusal, x.sent
+	case c.Kind == Quorum:
+		m.refusal = None
+	case m.refusal != None: // a probe can pass for some seconds after the leader is lost
+		m.doubted = h.now
+	}
 	switch {
 	case c.Kind == Probe && !m.checked():
 		m.roundTrip, m.fastest = a.Took, a.Took
@@ -179,7 +187,7 @@ func (h *Health) compareTerm(m *member) {
 // needsQuorumCheck reports whether m has been doubted since its last one, or has yet to pass that.
 func (h *Health) needsQuorumCheck(m *member) bool {
 	x := &m.quorum
-	if x.inFlight || m.refusal != None || (m.doubted <= x.sent && !x.waiting()) {
+	if x.inFlight || (m.doubted <= x.sent && !x.waiting()) {
 		return false
 	}
 	return x.sent == 0 || h.now-x.sent >= h.timeout/2+min(8*x.took, 2*h.timeout)
@@ -188,8 +196,8 @@ func (h *Health) needsQuorumCheck(m *member) bool {
 // seekProof sends the checks that could show m to be outdone.
 func (h *Health) seekProof(m *member, period time.Duration) {
 	if proved := h.provedAt(m); proved > 0 {
-		if !h.outdone(m) && h.now >= proved {
-			h.check(m, Probe)
+		if !h.outdone(m) && h.now >= proved && m.quorum.sent < proved {
+			h.check(m, Quorum)
 		}
 		return
 	}

@@ -16,10 +16,12 @@ type member struct {
 	// heard is its last sign of life. doubted is when there was last a reason for a quorum check.
 	heard, doubted time.Duration
 
-	// What it has said of itself. refusal is Leaderless, Learner or None.
+	// What it has said of itself. refusal is Leaderless, Learner or None, and refused is when the check
+	// that last met it was sent.
 	clusterID, memberID, term uint64
 	revision                  int64
 	refusal                   Symptom
+	refused                   time.Duration
 	defragmenting             bool
 
 	// owed is a revision that another member showed at owedSince.
@@ -139,5 +141,5 @@ func (h *Health) provedAt(m *member) (first time.Duration) {
 // have said so again since then, because the election may be over.
 func (h *Health) outdone(m *member) bool {
 	proved := h.provedAt(m)
-	return proved > 0 && (m.symptom != Leaderless || m.probe.answered >= proved)
+	return proved > 0 && (m.symptom != Leaderless || m.refused >= proved)
 }

@@ -87,7 +87,11 @@ func (h *Health) keepTime(s *Stream, m *member, elapsed time.Duration) {
 
 // busy reports whether m answers more slowly than it can, because its link is full or it is short of CPU.
 func (h *Health) busy(m *member) bool {
-	return m.probe.took > m.fastest+m.fastest/4+5*time.Millisecond || m.probe.took > h.timeout/4
+	took := m.probe.took
+	if m.probe.waiting() {
+		took = max(took, h.now-m.probe.since)
+	}
+	return took > m.fastest+m.fastest/4+5*time.Millisecond || took > h.timeout/4
 }
 
 // behind reports whether the server has yet to reach a revision that the stream's watches saw elsewhere.

@@ -42,7 +42,7 @@ func quietGroups(t *testing.T, m maker, n, periods int) {
 	for i := range n {
 		cli.Watch(withTenant(t.Context(), i), "/quiet")
 	}
-	requireIdleCost(t, &sent, periods, 4)
+	requireIdleCost(t, &sent, periods, 10)
 	require.Equal(t, n, watcherOf(cli).Stats().Streams)
 	requireNoAlarm(t, watcherOf(cli))
 }

@@ -212,15 +212,15 @@ func TestALearnerIsSkipped(t *testing.T) {
 		c := embedtest.Start(t, opts...)
 		learner, err := c.AddLearner(bounded(t))
 		require.NoError(t, err)
-		var sent meter
-		for i := 0; sent.countTo("Watch", learner.Endpoint()) < 2; i++ {
+		for i, met := 0, 0; met < 2; i++ {
 			require.Less(t, i, 200, "no stream met the learner")
-			cli, err := c.NewClient(embedtest.Via(c.Member(0).Endpoint()), sent.option)
+			cli, err := c.NewClient(embedtest.Via(c.Member(0).Endpoint()))
 			require.NoError(t, err)
 			cli.SetEndpoints(learner.Endpoint(), c.Member(0).Endpoint())
 			w := install(t, cli) // its first stream does not wait for the checks
 			ch, _ := await(t, opening(t.Context(), w, "/k"))
 			expect(t, ch, put(t, c.Client(), "/k", ""))
+			met += int(w.Stats().Reconnects)
 			require.NoError(t, cli.Close())
 		}
 	})

@@ -53,8 +53,10 @@ func leasingProxy(t *testing.T, c *embedtest.Cluster) string {
 
 func awaitQuorumReads(t *testing.T, sent *meter, n int) {
 	t.Helper()
-	n += sent.count("quorum read")
-	eventually(t, "quorum reads", func() bool { return sent.count("quorum read") >= n })
+	for range n {
+		before := sent.count("quorum read")
+		eventually(t, "a quorum read", func() bool { return sent.count("quorum read") > before })
+	}
 }
 
 func TestALeasingProxyIsNoRollbackAndIsMadeToWriteNothing(t *testing.T) {
