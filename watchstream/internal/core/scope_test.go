@@ -179,7 +179,7 @@ func TestWatchesYieldsEachSurvivorOnceWhileOthersAreCancelled(t *testing.T) {
 
 // Each of these fills one of the allocator's size classes.
 func TestWhatEveryWatchAndResponseCostsHasNotGrown(t *testing.T) {
-	require.LessOrEqual(t, int(reflect.TypeFor[watch]().Size()), 112)
+	require.LessOrEqual(t, int(reflect.TypeFor[watch]().Size()), 128)
 	require.LessOrEqual(t, int(reflect.TypeFor[scope]().Size()), 32)
 	require.LessOrEqual(t, int(reflect.TypeFor[batch.Batch]().Size()), 112)
 }

@@ -18,6 +18,8 @@ type watch struct {
 	channel                 delivery.Channel
 	engine                  *engine.Engine
 	scope                   *scope
+	// call is nil once the Watch call has been allowed to return.
+	call *call
 }
 
 // call is a Watch call that has yet to return.
@@ -27,10 +29,9 @@ type call struct {
 }
 
 func (wt *watch) letCallReturn() {
-	calls := &wt.scope.watcher.calls
-	if c := calls.Get(wt); c != nil {
-		calls.Delete(wt)
-		c.opened.Done()
+	if wt.call != nil {
+		wt.call.opened.Done()
+		wt.call = nil
 	}
 }
 
@@ -52,7 +53,7 @@ func (wt *watch) Audience() *engine.Audience { return nil }
 
 // Open implements [engine.Sink].
 func (wt *watch) Open(h wire.Header) {
-	if wt.scope.watcher.calls.Get(wt).createdNotify {
+	if wt.call.createdNotify {
 		wt.channel.Created(wt, h)
 	}
 	wt.letCallReturn()

@@ -39,7 +39,6 @@ type Watcher struct {
 
 	mu     mutex
 	closed bool
-	calls  collection.Table[*watch, *call]
 	scopes collection.Table[<-chan struct{}, *scope]
 	walks  collection.Walks[watch, *watch] // over the watches of scopes
 }
@@ -74,9 +73,9 @@ func (w *Watcher) Watch(ctx context.Context, key string, opts []clientv3.OpOptio
 	}
 	c := &call{createdNotify: req.CreatedNotify}
 	c.opened.Add(1)
-	wt := new(watch)
+	wt := &watch{call: c}
 	ch := wt.channel.Make()
-	newScope := w.subscribe(ctx, wt, c, req)
+	newScope := w.subscribe(ctx, wt, req)
 	if newScope {
 		wt.scope.arm(ctx)
 	}
@@ -97,17 +96,15 @@ func (w *Watcher) parse(key string, opts []clientv3.OpOption) (clientcompat.Watc
 }
 
 // subscribe starts wt, and reports whether its scope is new and must be armed.
-func (w *Watcher) subscribe(ctx context.Context, wt *watch, c *call, req clientcompat.Watch) (newScope bool) {
+func (w *Watcher) subscribe(ctx context.Context, wt *watch, req clientcompat.Watch) (newScope bool) {
 	done, group := ctx.Done(), GroupKey(ctx)
 	slot := privateSlotOf(ctx, group)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.closed {
-		wt.channel.Close()
-		c.opened.Done()
+		wt.close()
 		return false
 	}
-	w.calls.Set(wt, c)
 	newScope = w.enter(done, wt)
 	wt.engine = w.pool.Engine(ctx, group)
 	var sink engine.Sink = wt

@@ -23,18 +23,15 @@ var responseSize = int64(reflect.TypeFor[clientv3.WatchResponse]().Size())
 // backlog is what a [Channel] has while its consumer is behind: the response in the Go channel, and the
 // queue behind that.
 type backlog struct {
-	collection.Links[backlog] // on budget.unconfirmed, or on a list of the copiers
+	collection.Links[backlog] // on budget.unconfirmed while that is the channel's state
 	queue[unlabelled]
 	watch   Watch
 	channel *Channel
 
-	state     backlogState
 	inChannel copied
 	ending    *ending // nil until the watch ends
-	// cancelled has whoever serves the backlog next close the channel. stop is closed then too, to wake
-	// the backlog's goroutine. It is nil unless the state is blocked.
-	cancelled bool
-	stop      chan struct{}
+	// stop is closed to wake the goroutine of a channel that is cancelled. It is nil unless that is blocked.
+	stop chan struct{}
 
 	// refused is set if the watch is to be resumed once the queue is empty.
 	refused bool
@@ -47,16 +44,6 @@ type backlog struct {
 type (
 	backlogList = collection.List[backlog, *backlog]
 	unlabelled  struct{}
-)
-
-// backlogState says who serves a backlog next.
-type backlogState uint8
-
-const (
-	unused      backlogState = iota // nobody: it is new
-	unconfirmed                     // nobody: the queue is empty, and the channel may have been read
-	copying                         // a copier, which has it on a list or is sending a response
-	blocked                         // its own goroutine, which waits for the consumer
 )
 
 // copied is one response that was made for the watch. It does not keep its batch alive.
@@ -75,31 +62,39 @@ type ending struct {
 
 // schedule sees to it that somebody serves the backlog.
 func (b *backlog) schedule() {
-	switch b.state {
+	switch b.channel.state {
 	case copying, blocked:
 		return
 	case unconfirmed:
 		b.hub.budget.unconfirmed.Remove(b)
-	case unused:
+	case idle:
 	}
-	b.state = copying
-	b.hub.assign(b)
+	b.channel.state = copying
+	b.hub.assign(b.turn())
 }
 
+func (b *backlog) turn() turn { return turn{channel: b.channel, watch: b.watch} }
+
 // over reports whether nothing more is to be sent from the queue, now or later.
-func (b *backlog) over() bool { return b.cancelled || (b.ending != nil && b.empty()) }
+func (b *backlog) over() bool { return b.channel.cancelled || (b.ending != nil && b.empty()) }
 
 // next plans the response to send next, and counts it against the budget. The queue must not be empty.
 func (b *backlog) next() transfer {
 	r := b.front()
-	t := transfer{backlog: b, ch: b.channel.ch, batch: r.Batch, from: r.From, to: b.extent(r)}
-	t.bytes = responseSize + r.Batch.CopySize(t.from, t.to)
-	r.Batch.Copied = true
-	b.own(t.bytes)
-	if len(t.ch) == 0 {
+	t := transfer{turn: turn{b.channel, b.watch, r.Batch, r.From}, to: b.extent(r), queued: true}
+	t.bytes = b.charge(t)
+	if len(b.channel.ch) == 0 {
 		b.setInChannel(copied{})
 	}
 	return t
+}
+
+// charge counts the copy that t makes against the budget, and returns its size.
+func (b *backlog) charge(t transfer) int64 {
+	bytes := responseSize + t.batch.CopySize(t.from, t.to)
+	t.batch.Copied = true
+	b.own(bytes)
+	return bytes
 }
 
 // extent returns the index at which the response for r ends. If many watches share a batch, their
@@ -115,16 +110,20 @@ func (b *backlog) extent(r Reference) int {
 	return batch.FirstAfter(events, events[r.From].Kv.ModRevision)
 }
 
-// sent takes the events of t off the queue, and reports whether the caller has more to send. If not,
-// the caller must not use the backlog again.
+// sent notes that t is in the channel, and reports whether the caller has more to send. If not, the
+// caller must not use the backlog again.
 func (b *backlog) sent(t transfer) (hasMore bool) {
-	// The channel holds one response, so the previous one has been read.
-	b.setInChannel(copied{queuedAt: t.batch.QueuedAt, bytes: t.bytes, events: t.to - t.from})
-	if t.to < len(t.batch.Events) {
+	switch {
+	case !t.queued:
+		b.hub.stamp(t.batch)
+		t.bytes = b.charge(t)
+	case t.to < len(t.batch.Events):
 		b.skip(t.to - t.from)
-	} else {
+	default:
 		b.drop()
 	}
+	// The channel holds one response, so the previous one has been read.
+	b.setInChannel(copied{queuedAt: t.batch.QueuedAt, bytes: t.bytes, events: t.to - t.from})
 	switch {
 	case b.over():
 		b.finish()
@@ -164,13 +163,13 @@ func (b *backlog) awaitReading() {
 		return
 	}
 	budget := &b.hub.budget
-	b.state = unconfirmed
+	b.channel.state = unconfirmed
 	budget.unconfirmed.Push(b)
 	budget.confirm(confirmsPerBacklog)
 }
 
 func (b *backlog) freeIfRead() {
-	if b.state == unconfirmed && len(b.channel.ch) == 0 {
+	if b.channel.state == unconfirmed && len(b.channel.ch) == 0 {
 		b.free()
 	}
 }
@@ -178,25 +177,13 @@ func (b *backlog) freeIfRead() {
 // free takes the backlog, whose queue is empty, from its channel.
 func (b *backlog) free() {
 	h := b.hub
-	if b.state == unconfirmed {
+	if b.channel.state == unconfirmed {
 		h.budget.unconfirmed.Remove(b)
 	}
 	b.setInChannel(copied{})
-	b.channel.backlog = nil
+	b.channel.backlog, b.channel.state = nil, idle
 	*b = backlog{queue: queue[unlabelled]{runs: b.runs}}
 	h.spare.Put(b)
-}
-
-func (b *backlog) cancel() {
-	b.cancelled = true
-	b.hub.paused.forget(b)
-	switch b.state {
-	case unused, unconfirmed:
-		b.close()
-	case blocked:
-		close(b.stop)
-	case copying:
-	}
 }
 
 // close discards the queue and closes the channel.

@@ -24,7 +24,7 @@ func TestWhatWaitsToBeCopiedKeepsToTheBudgetToo(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, 1, 1)
 		r.each(func(w *testWatch) {
-			for range maxUncopied {
+			for range 1 + maxUncopied {
 				require.Equal(t, 1, w.deliver(r.nextBatch(1, 0)))
 			}
 			require.Zero(t, w.deliver(r.nextBatch(1, 0)))

@@ -31,9 +31,22 @@ type Watch interface {
 // of an [engine.Sink]. After End only Close may be called, and after Close nothing.
 type Channel struct {
 	ch chan clientv3.WatchResponse
-	// backlog is nil while the consumer is known to have read everything.
+	// backlog is nil while the consumer keeps up.
 	backlog *backlog
+	state   channelState
+	// cancelled has whoever serves the channel next close it.
+	cancelled bool
 }
+
+// channelState says who serves a channel next.
+type channelState uint8
+
+const (
+	idle        channelState = iota // nobody: everything has been read
+	unconfirmed                     // nobody: the queue is empty, and the Go channel may have been read
+	copying                         // a copier, with which it has a turn
+	blocked                         // its own goroutine, which waits for the consumer
+)
 
 // Ended returns a closed channel that holds err, unless that is nil.
 func Ended(err error) clientv3.WatchChan {
@@ -94,7 +107,7 @@ const maxUncopied = 16
 // never full, so a revision of any size gets through.
 func (c *Channel) Full() bool {
 	b := c.backlog
-	return b != nil && (b.state == blocked || b.references >= maxUncopied) && !b.mayGrow()
+	return b != nil && (c.state == blocked || b.references >= maxUncopied) && !b.mayGrow()
 }
 
 // Progress queues a progress notice if the budget allows, and reports whether it did.
@@ -112,7 +125,7 @@ func (c *Channel) Checkpoint(w Watch, h wire.Header) {
 	if c.backlog != nil {
 		c.backlog.freeIfRead()
 	}
-	if c.backlog == nil {
+	if c.state == idle {
 		c.push(w, Reference{Batch: &batch.Batch{Header: h}})
 	}
 }
@@ -135,10 +148,15 @@ func (c *Channel) EndedSpec() (wire.Spec, bool) {
 
 // Close discards the backlog and closes the channel. If a response is on its way, its sender does so.
 func (c *Channel) Close() {
-	if c.backlog == nil {
+	c.cancelled = true
+	switch c.state {
+	case idle:
 		close(c.ch)
-	} else {
-		c.backlog.cancel()
+	case unconfirmed:
+		c.backlog.close()
+	case blocked:
+		close(c.backlog.stop)
+	case copying:
 	}
 }
 
@@ -151,6 +169,13 @@ func (c *Channel) Unread() Unread {
 }
 
 func (c *Channel) push(w Watch, r Reference) {
+	// A backlog would take longer to set up than one event takes to copy, and would nearly always be
+	// freed at once. Larger responses need one, so that their copies keep to the budget.
+	if c.state == idle && r.events() <= 1 {
+		c.state = copying
+		w.Hub().assign(turn{channel: c, watch: w, batch: r.Batch, from: r.From})
+		return
+	}
 	b := c.backlogFor(w)
 	b.push(unlabelled{}, r)
 	b.schedule()

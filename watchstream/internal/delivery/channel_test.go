@@ -107,14 +107,14 @@ func TestResponsesThatPileUpBeforeAnyIsSentStayInOrder(t *testing.T) {
 	})
 }
 
-func TestAWatchThatIsClosedBeforeItsResponseIsSentGetsNothing(t *testing.T) {
+func TestAWatchThatIsClosedBeforeItsResponseIsSentClosesAfterIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, 0, 1)
 		r.each(func(w *testWatch) {
 			w.deliver(r.nextBatch(1, 0))
 			w.close()
 		})
-		require.Empty(t, r.watches[0].readAll())
+		require.Equal(t, []int64{r.revision}, r.watches[0].readAll())
 		require.Zero(t, r.Totals().Bytes)
 	})
 }

@@ -15,6 +15,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
@@ -40,7 +41,7 @@ type Hub struct {
 	// consumers is taken before mu by the goroutines that serve one consumer each. However many of
 	// them wake at once, a receiver then waits for mu behind only one.
 	consumers sync.Mutex
-	// spare has backlogs that are not in use. A watch that keeps up has one for a moment at each response.
+	// spare has backlogs that are not in use. A busy watch often has one for only a moment.
 	spare sync.Pool
 
 	budget   budget
@@ -66,6 +67,13 @@ func NewHub(config Config) *Hub {
 
 // now returns the time since the hub was made. It is never zero.
 func (h *Hub) now() time.Duration { return time.Since(h.epoch) + 1 }
+
+// stamp notes when b began to wait for a consumer, unless that is known.
+func (h *Hub) stamp(b *batch.Batch) {
+	if b.QueuedAt == 0 {
+		b.QueuedAt = h.now()
+	}
+}
 
 // lock takes the mutex for a goroutine that serves one consumer.
 func (h *Hub) lock() {

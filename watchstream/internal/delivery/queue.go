@@ -100,9 +100,7 @@ func (q *queue[L]) pop() (L, Reference) {
 }
 
 func (q *queue[L]) hold(r Reference) {
-	if r.Batch.QueuedAt == 0 {
-		r.Batch.QueuedAt = q.hub.now()
-	}
+	q.hub.stamp(r.Batch)
 	q.hub.budget.hold(r.Batch)
 	q.add(r.size())
 	q.references++

@@ -3,73 +3,64 @@ package delivery
 import (
 	"runtime"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
+	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
 
 // The engine only queues references. Responses are copied and sent without the mutex, by one of three:
 //
-//   - The goroutine that called the engine serves the first few backlogs, when it calls Flush. So a lone
+//   - The goroutine that called the engine serves the first few channels, when it calls Flush. So a lone
 //     watch waits for no other goroutine.
 //   - Copiers, up to one for each core, serve the rest. So a write to a key with a million watches holds
 //     up no other key.
-//   - A backlog whose channel is full gets a goroutine of its own, until its queue is empty.
+//   - A channel that is full gets a goroutine of its own, until its queue is empty.
 //
-// Only one of them has a backlog at any time, which keeps its responses in order.
+// Only one of them has a channel at any time, which keeps its responses in order.
 
 const (
-	// maxFlushed is how many backlogs the caller of Flush serves.
+	// maxFlushed is how many channels the caller of Flush serves.
 	maxFlushed = 16
 	// maxCopied is how many a copier serves before it yields.
 	maxCopied = 128
 )
 
-// copiers has the backlogs that wait to be served.
+// copiers has the channels that wait to be served.
 type copiers struct {
 	// first is for the holder of the mutex, and rest for the copiers.
-	first, rest    waiting
+	first, rest    collection.FIFO[turn]
 	running, limit int
 }
 
-type waiting struct {
-	backlogs backlogList
-	count    int
+// turn is a channel's claim to have one response sent.
+type turn struct {
+	channel *Channel
+	watch   Watch
+	// The response is batch.Events[from:]. If batch is nil, it is the next of the channel's queue.
+	batch *batch.Batch
+	from  int
 }
 
-func (w *waiting) push(b *backlog) {
-	w.backlogs.Push(b)
-	w.count++
-}
-
-func (w *waiting) pop() *backlog {
-	b := w.backlogs.Front()
-	w.backlogs.Remove(b)
-	w.count--
-	return b
-}
-
-// transfer is one response on its way from a queue to a channel. It has all that its sender needs
-// while it does not hold the mutex.
+// transfer is one response on its way to a channel. It has all that its sender needs while it does not
+// hold the mutex.
 type transfer struct {
-	backlog  *backlog
-	ch       chan<- clientv3.WatchResponse
-	batch    *batch.Batch
-	from, to int
-	bytes    int64
-	// stop is the backlog's, if the response is left to its goroutine.
+	turn
+	to int
+	// queued is set if the response is from the queue. bytes has then been counted for its copy.
+	queued bool
+	bytes  int64
+	// stop is the backlog's, if the response is left to the channel's own goroutine.
 	stop <-chan struct{}
 }
 
-// assign gives b to the holder of the mutex or to the copiers.
-func (h *Hub) assign(b *backlog) {
+// assign gives a turn to the holder of the mutex or to the copiers.
+func (h *Hub) assign(t turn) {
 	c := &h.copiers
-	if c.first.count < maxFlushed {
-		c.first.push(b)
+	if c.first.Len() < maxFlushed {
+		c.first.Push(t)
 		return
 	}
-	c.rest.push(b)
-	if c.running < c.limit && c.rest.count > c.running*maxCopied {
+	c.rest.Push(t)
+	if c.running < c.limit && c.rest.Len() > c.running*maxCopied {
 		c.running++
 		h.goroutines.Go(h.runCopier)
 	}
@@ -79,7 +70,7 @@ func (h *Hub) assign(b *backlog) {
 // waits for a consumer.
 func (h *Hub) Flush() {
 	h.resumeAhead()
-	for h.copiers.first.count > 0 {
+	for h.copiers.first.Len() > 0 {
 		var transfers [maxFlushed]transfer
 		h.goroutines.Add(1) // Close must wait for these channels too
 		// What is left of a backlog must not wait behind a fan-out, nor keep the caller here.
@@ -89,30 +80,31 @@ func (h *Hub) Flush() {
 }
 
 func (h *Hub) runCopier() {
-	transfers := make([]transfer, 0, maxCopied)
+	var transfers [maxCopied]transfer
+	turns := &h.copiers.rest
 	h.mu.Lock()
 	defer h.unlock()
-	for h.copiers.rest.count > 0 {
-		h.serve(&h.copiers.rest, transfers, h.copiers.rest.push)
+	for turns.Len() > 0 {
+		h.serve(turns, transfers[:0], func(b *backlog) { turns.Push(b.turn()) })
 		h.Flush()
 	}
 	h.copiers.running--
 }
 
-// serve sends one response each for as many backlogs as transfers has room for. It releases the mutex
-// meanwhile. Those that have more to send are passed to more.
-func (h *Hub) serve(from *waiting, transfers []transfer, more func(*backlog)) {
-	for range min(from.count, cap(transfers)) {
-		b := from.pop()
-		if b.over() {
-			b.finish()
-			continue
+// serve takes as many turns as transfers has room for. It releases the mutex while it sends. The
+// backlogs that have more to send are passed to more.
+func (h *Hub) serve(turns *collection.FIFO[turn], transfers []transfer, more func(*backlog)) {
+	for range min(turns.Len(), cap(transfers)) {
+		switch t := turns.Pop(); {
+		case t.batch != nil:
+			transfers = append(transfers, transfer{turn: t, to: len(t.batch.Events)})
+		case t.channel.backlog.over():
+			t.channel.backlog.finish()
+		case len(t.channel.ch) > 0:
+			transfers = append(transfers, t.channel.backlog.nextBlocked())
+		default:
+			transfers = append(transfers, t.channel.backlog.next())
 		}
-		t := b.next()
-		if len(t.ch) > 0 {
-			t.stop = b.block()
-		}
-		transfers = append(transfers, t)
 	}
 
 	h.mu.Unlock()
@@ -120,22 +112,25 @@ func (h *Hub) serve(from *waiting, transfers []transfer, more func(*backlog)) {
 	h.mu.Lock()
 
 	for _, t := range transfers {
-		if t.stop != nil {
-			continue
-		}
-		hasMore := t.backlog.sent(t)
-		if hasMore {
-			more(t.backlog)
+		switch c := t.channel; {
+		case t.stop != nil:
+		case c.backlog == nil && !c.cancelled && len(c.ch) == 0: // a consumer was waiting, which is the usual case
+			c.state = idle
+		default:
+			b := c.backlogFor(t.watch)
+			hasMore := b.sent(t)
+			if hasMore {
+				more(b)
+			}
 		}
 	}
-	clear(transfers)
 }
 
 // send is called without the mutex.
 func (h *Hub) send(transfers []transfer) {
 	for _, t := range transfers {
 		if t.stop == nil {
-			t.ch <- response(t.batch, t.from, t.to) // it was empty, and has no other sender
+			t.channel.ch <- response(t.batch, t.from, t.to) // it was empty, and has no other sender
 		} else {
 			h.start(t)
 		}
@@ -145,27 +140,30 @@ func (h *Hub) send(transfers []transfer) {
 	}
 }
 
-// block says that the backlog is about to get its own goroutine, and returns what stops that.
+// block says that the channel is about to get its own goroutine, and returns what stops that.
 func (b *backlog) block() <-chan struct{} {
-	b.state = blocked
+	b.channel.state = blocked
 	if b.stop == nil {
 		b.stop = make(chan struct{})
 	}
 	return b.stop
 }
 
-func (b *backlog) startGoroutine() {
+// nextBlocked is next for the channel's own goroutine.
+func (b *backlog) nextBlocked() transfer {
 	t := b.next()
 	t.stop = b.block()
-	b.hub.start(t)
+	return t
 }
 
-// start runs the goroutine of a blocked backlog, whose first response is t.
+func (b *backlog) startGoroutine() { b.hub.start(b.nextBlocked()) }
+
+// start runs the goroutine of a blocked channel, whose first response is t.
 func (h *Hub) start(t transfer) {
 	h.goroutines.Go(func() {
 		for more := true; more; {
 			select {
-			case t.ch <- response(t.batch, t.from, t.to):
+			case t.channel.ch <- response(t.batch, t.from, t.to):
 			case <-t.stop:
 			}
 			more = h.advance(&t)
@@ -173,16 +171,15 @@ func (h *Hub) start(t transfer) {
 	})
 }
 
-// advance replaces t, which has been sent or discarded, with the next transfer of its backlog. It
+// advance replaces t, which has been sent or discarded, with the next transfer of its channel. It
 // reports false if there is none. It takes the mutex.
 func (h *Hub) advance(t *transfer) bool {
 	h.lock()
 	defer h.unlock()
-	b := t.backlog
+	b := t.channel.backlog
 	hasMore := b.sent(*t)
 	if hasMore {
-		*t = b.next()
-		t.stop = b.stop
+		*t = b.nextBlocked()
 	}
 	return hasMore
 }
@@ -190,7 +187,7 @@ func (h *Hub) advance(t *transfer) bool {
 // finish closes the channel of a backlog that is over. A watch that has ended first gets its last
 // response.
 func (b *backlog) finish() {
-	if b.cancelled {
+	if b.channel.cancelled {
 		b.close()
 		return
 	}
