@@ -180,7 +180,9 @@ func (s *Stream) watch(src *source, c *create, h wire.Header) {
 	if s.role != catchUp && f.start != refill {
 		f.start = current
 	}
-	src.advance(src.cursor)
+	if src.fromPresent || h.Revision > 0 { // or else only an event can show that it is synced
+		src.advance(src.cursor)
+	}
 	s.progress.reached = min(s.progress.reached, src.cursor)
 	if !src.synced {
 		s.progress.need = due // nothing else shows that a quiet source has caught up

@@ -48,7 +48,7 @@ func (e *Engine) tell(sub *Subscriber, n *news) {
 		e.tellCheckpoint(sub, n.header)
 	case ended:
 		e.tellEnded(sub, *n.ending, n.upTo)
-	case adoption:
+	default: // an adoption is told to nobody
 	}
 }
 

@@ -29,6 +29,8 @@ type pauses struct {
 	ready collection.FIFO[*feed]
 	// slots counts the refills that have yet to deliver.
 	slots int
+	// starting is set while it is a job.
+	starting bool
 }
 
 // pause gives sub, which has refused b, a feed without sources. Its twins go on without it.
@@ -77,23 +79,41 @@ func (e *Engine) admitRefills() {
 	}
 }
 
-// startRefills starts as many of the refills that are ready as there are slots for.
+// startRefills has as many of the refills that are ready started as there are slots for.
 func (e *Engine) startRefills() {
+	if p := &e.pauses; !p.starting && e.canRefill() {
+		p.starting = true
+		e.schedule(p)
+	}
+}
+
+// canRefill reports whether the first feed that is ready need not wait for a slot.
+func (e *Engine) canRefill() bool {
 	p := &e.pauses
-	for p.ready.Len() > 0 && p.slots < maxRefills {
-		f := p.ready.Pop()
-		if f.state != paused {
-			continue
-		}
-		if twin := e.unsentTwin(f); twin != nil {
-			e.move(f.subscribers.Front(), twin)
-			continue
-		}
+	if p.ready.Len() == 0 {
+		return false
+	}
+	f := p.ready.Front()
+	return f.state != paused || p.slots < maxRefills || e.unsentTwin(f) != nil
+}
+
+// step starts one refill, or lets it join that of a twin.
+func (p *pauses) step(e *Engine) (more bool) {
+	if p.starting = e.canRefill(); !p.starting {
+		return false
+	}
+	f := p.ready.Pop()
+	switch twin := e.unsentTwin(f); {
+	case f.state != paused:
+	case twin != nil:
+		e.move(f.subscribers.Front(), twin)
+	default:
 		e.countPaused(-1)
 		p.slots++
 		f.state, f.holdsSlot = active, true
 		e.begin(f)
 	}
+	return true
 }
 
 // freeSlot stops f counting against maxRefills. It is called when a feed gets its first batch, and when

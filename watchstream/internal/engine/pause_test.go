@@ -1,10 +1,13 @@
 package engine_test
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -78,4 +81,63 @@ func TestRefillsWaitWhileTheCatchUpStreamGetsNoProgress(t *testing.T) {
 	catchUp.progress()
 	r.serve()
 	require.Contains(t, catchUp.ids, "k")
+}
+
+func TestPausedTwinsShareARefillThoughAllSlotsAreTaken(t *testing.T) {
+	r := newRig(t)
+	r.watch("keep")
+	var others, twins []*rigSink
+	for i := range 64 {
+		others = append(others, r.pause(fmt.Sprint("o", i)))
+	}
+	for range 1000 {
+		w := r.subscribe(wire.Spec{Key: "k"}, 0)
+		w.full = true
+		twins = append(twins, w)
+	}
+	r.serve()
+	ev := r.write("k")
+	r.streams[0].deliver(ev)
+	r.serve()
+	for _, w := range append(others, twins...) {
+		w.full = false
+		r.Resume(&w.sub)
+	}
+	c := r.streams[1]
+	creates := 0
+	for queue := c.serve(); len(queue) > 0; queue = queue[1:] {
+		if q := queue[0]; q.Kind == wire.Create && q.Start > 0 && q.Start < 1<<40 {
+			if q.Spec.Key == "k" {
+				creates++
+			}
+			c.send(&pb.WatchResponse{WatchId: q.ID, Events: []*mvccpb.Event{putAt(q.Spec.Key, q.Start)}})
+			queue = append(queue, c.serve()...)
+		}
+	}
+	require.Less(t, creates, 5)
+}
+
+func TestRefillsAreStartedASliceAtATime(t *testing.T) {
+	r := newRig(t)
+	r.watch("keep")
+	var twins []*rigSink
+	for range 1000 {
+		w := r.subscribe(wire.Spec{Key: "k"}, 0)
+		w.full = true
+		twins = append(twins, w)
+	}
+	r.serve()
+	r.streams[0].deliver(r.write("k"))
+	r.subscribe(wire.Spec{Key: "quiet"}, 1)
+	r.serve()
+	c := r.streams[1]
+	for range 50 {
+		c.Tick(100 * time.Millisecond)
+		r.serve()
+	}
+	for _, w := range twins {
+		r.Resume(&w.sub)
+	}
+	longest, _ := r.longestStep(&r.config.Counters.Paused, c.progress)
+	require.LessOrEqual(t, longest, rigSlice)
 }

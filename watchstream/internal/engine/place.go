@@ -59,7 +59,7 @@ func (src *source) belongs() bool {
 
 // proven reports whether the feed can rely on src alone.
 func (src *source) proven() bool {
-	aged := src.age == provenAge && src.cursor > src.stream.engine.timeline.compacted
+	aged := src.age == provenAge && src.stream.engine.timeline.keeps(src.cursor)
 	return src.works() && (src.synced || aged)
 }
 
@@ -86,7 +86,7 @@ func (f *feed) surplusSource() *source {
 
 // allowsSecondSource reports false if it is known that a second source of f would fail.
 func (e *Engine) allowsSecondSource(f *feed) bool {
-	resumable := f.cursor > e.timeline.compacted || !f.opened
+	resumable := e.timeline.keeps(f.cursor) || !f.opened
 	return resumable && !f.refused && e.mayRenewToken()
 }
 
@@ -96,7 +96,7 @@ func (e *Engine) secondStream(src *source) *Stream {
 	switch {
 	case s.role == standby:
 		return e.streamIn(live)
-	case s.role == live && (f.start == current || f.cursor == now):
+	case s.role == live && f.start == current:
 		return e.streamIn(standby)
 	case src.belongs():
 		return nil
@@ -149,16 +149,16 @@ func (e *Engine) replace(src *source) {
 	e.place(f)
 }
 
-// sourceFailed is called when a source of f has failed and is gone. If another works, f goes on with that
-// alone. If not, the subscribers end whose position is at or below upTo.
+// sourceFailed is called when a source of f has failed and is gone. If another works, or is on its way to
+// an answer of its own, f goes on with that alone. If not, the subscribers end whose position is at or below upTo.
 func (e *Engine) sourceFailed(f *feed, why Ending, upTo int64) {
 	other := f.sources[0]
-	if other == nil || !other.works() {
+	if other == nil || !(other.works() || other.stream.role == live || other.stream.role == catchUp) {
 		e.end(f, why, upTo)
 		return
 	}
 	if why.CompactRevision != 0 {
-		e.timeline.compacted = max(e.timeline.compacted, upTo)
+		e.timeline.oldestKept = max(e.timeline.oldestKept, upTo+1)
 	} else {
 		f.refused = true
 		other.stream.reviewLater()

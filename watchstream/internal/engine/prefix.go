@@ -53,7 +53,7 @@ func (s *Stream) prefixSourceFor(f *feed) *source {
 		if src := s.sharedSource(withPrevKV, true); src != nil {
 			return src
 		}
-		if s.role != live && s.role != standby {
+		if (s.role != live && s.role != standby) || !e.mayRenewToken() {
 			return nil
 		}
 		whole := &feed{spec: prefix, cursor: now, start: measured, era: e.timeline.era}

@@ -51,6 +51,9 @@ const (
 type progress struct {
 	// wanted asks for a request to be sent.
 	wanted bool
+	// postponed asks for one at the next tick that finds all sources created. It is for a server whose
+	// progress cannot be trusted, which is asked only for callers.
+	postponed bool
 	// asked counts requests. Answers come in order, but some never do, so answered is only a lower
 	// bound on the number of the request that was last answered.
 	asked, answered uint64
@@ -78,6 +81,7 @@ func (e *Engine) RequestProgress(a *Audience) uint64 {
 	for _, s := range e.streams {
 		switch p := &s.progress; {
 		case !s.connected: // it asks when its sources have been created
+			p.postponed = true
 		case !s.server.TrustedProgress:
 			p.wanted = true
 		case p.phase != noRound:
@@ -160,6 +164,8 @@ func (s *Stream) repeatProgress(elapsed time.Duration) {
 	p := &s.progress
 	p.wait = max(0, p.wait-elapsed)
 	switch {
+	case p.postponed && !s.server.TrustedProgress && s.watchers == s.sources:
+		p.postponed, p.wanted = false, true
 	case !s.progressDue() || p.wait > 0:
 	case s.watchers == 0: // nothing would answer, and a source that is created asks again
 		p.need, p.dropped = notNeeded, 0
@@ -242,15 +248,22 @@ func (s *Stream) finishRound() {
 // asks such a server for its own needs. Callers get the answer as it is, and no cursor moves.
 func (s *Stream) passOnProgress(h wire.Header) {
 	e := s.engine
-	if h.Revision < e.untrustedProgress {
+	if h.Revision < e.untrustedProgress { // another stream has answered since, and progress never goes back
+		s.progress.postponed = true
 		return
 	}
 	e.untrustedProgress = h.Revision
 	s.forEachSource(func(src *source) {
-		if src.state == watching && s.progress.covers(src, h.Revision) && h.Revision >= e.untrustedProgress {
+		if src.givesNotices() && s.progress.covers(src, h.Revision) && h.Revision >= e.untrustedProgress {
 			e.post(src.feed, news{kind: notice, header: h, round: e.progressCalls})
 		}
 	}, nil)
+}
+
+// givesNotices holds for only one source of a feed, so that notices come no more often with two.
+func (src *source) givesNotices() bool {
+	best, _ := src.feed.rankedSources()
+	return src == best && src.state == watching
 }
 
 // sourceProgress takes the periodic notice that WithProgressNotify asks for.
@@ -259,9 +272,7 @@ func (s *Stream) sourceProgress(src *source, h wire.Header) {
 	if !f.spec.ProgressNotify || h.Revision <= 0 {
 		return
 	}
-	// With two sources, only one gives notices, so that they come no more often.
-	best, _ := f.rankedSources()
-	passOn := src == best && h.Revision >= e.untrustedProgress
+	passOn := src.givesNotices() && h.Revision >= e.untrustedProgress
 	if s.server.TrueRevisions {
 		src.advance(h.Revision)
 		f.cursor = max(f.cursor, h.Revision)

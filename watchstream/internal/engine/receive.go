@@ -95,7 +95,7 @@ func (s *Stream) receiveEvents(src *source, r *pb.WatchResponse, h wire.Header) 
 		e.fail(src, why, events[len(good)].Kv.ModRevision-1)
 	case s.maySkip(src, startedAt, h):
 		e.replace(src)
-	default:
+	case !src.feed.unused(): // a new shared prefix is kept until progress comes, for feeds to join
 		s.settle(src)
 	}
 }
@@ -105,8 +105,9 @@ func (s *Stream) deliver(src *source, all []*mvccpb.Event, h wire.Header) {
 	e, f, last := s.engine, src.feed, all[len(all)-1]
 	revision := last.Kv.ModRevision
 	src.advance(revision)
-	if revision <= f.cursor {
-		return // the other source was first
+	if revision <= f.cursor || f.unused() { // the other source was first, or there is nobody to tell
+		f.cursor = max(f.cursor, revision)
+		return
 	}
 	// The header of a catch-up has the store's revision, which may be far ahead of the events.
 	n := news{kind: events, batch: &batch.Batch{Header: h.At(revision), Events: all[batch.FirstAfter(all, f.cursor):]}}

@@ -134,6 +134,27 @@ func (s *rigStream) answer(req wire.Request) {
 	}
 }
 
+// serve answers the creates and cancels of this stream alone, and returns all its requests.
+func (s *rigStream) serve() (seen []wire.Request) {
+	for {
+		s.rig.work()
+		requests := s.Take(nil)
+		if len(requests) == 0 {
+			return seen
+		}
+		for _, req := range requests {
+			s.answer(req)
+		}
+		seen = append(seen, requests...)
+	}
+}
+
+// connectOld answers the first probe as an etcd does whose progress cannot be trusted.
+func (s *rigStream) connectOld() {
+	s.Take(nil)
+	s.refuse("mvcc: watcher range is empty")
+}
+
 func (s *rigStream) refuse(reason string) {
 	s.send(&pb.WatchResponse{WatchId: wire.NoID, Created: true, Canceled: true, CancelReason: reason})
 }

@@ -104,7 +104,7 @@ func (e *Engine) startStandby() {
 	if !e.config.Standby || e.standbyWait > 0 || !e.mayRenewToken() || e.streamIn(standby) != nil {
 		return
 	}
-	if s := e.streamIn(live); s != nil && s.connected && s.spare {
+	if s := e.streamIn(live); s != nil && s.connected && s.spare && s.sources > 0 {
 		e.start(standby, s.driver)
 		s.review()
 	}

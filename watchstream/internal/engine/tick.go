@@ -115,7 +115,7 @@ func (s *Stream) reviewIfDue(elapsed time.Duration) {
 // synced. If the server has not ended it as compacted within a few seconds, it has its history.
 func (s *Stream) age(elapsed time.Duration) {
 	s.sinceAge += elapsed
-	if s.server.TrustedProgress || s.unsynced == 0 || len(s.engine.streams) == 1 || s.sinceAge < agePeriod {
+	if s.server.TrustedProgress || s.stalled || s.unsynced == 0 || len(s.engine.streams) == 1 || s.sinceAge < agePeriod {
 		return
 	}
 	s.sinceAge = 0

@@ -9,12 +9,15 @@ import (
 // timeline is the history of the cluster that the cursors refer to.
 type timeline struct {
 	wire.History
-	// compacted is the highest cursor that a second source has failed to start from.
-	compacted int64
+	// oldestKept is just above the highest cursor that a second source has failed to start from.
+	oldestKept int64
 	// era counts the histories that have been lost, and loss is the error for the latest.
 	era  uint16
 	loss error
 }
+
+// keeps reports false if it is known that no source can start from cursor.
+func (t *timeline) keeps(cursor int64) bool { return cursor >= t.oldestKept }
 
 // hasLost reports whether f depends on a history that is lost. A feed that has yet to open from the
 // present depends on none.

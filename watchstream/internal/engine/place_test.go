@@ -1,0 +1,90 @@
+package engine_test
+
+import (
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/watchstream/etcdwatch/watchstream/internal/route"
+	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
+)
+
+func TestAWatchFromTheFirstRevisionCanMove(t *testing.T) {
+	for _, rev := range []int64{2, 1} {
+		r := newRig(t)
+		r.subscribe(wire.Spec{Key: "k"}, rev)
+		r.streams[0].connectOld()
+		r.serve()
+		r.streams[0].Advise(route.Advice{Move: true, Trouble: errors.New("dead")})
+		r.work()
+		require.Len(t, r.streams, 2, "rev %d", rev)
+	}
+}
+
+func TestASourceCreatedWithoutARevisionDoesNotReplaceAnotherAtOnce(t *testing.T) {
+	r := newRig(t)
+	w := r.subscribe(wire.Spec{Key: "k"}, 50)
+	open := func(s *rigStream) {
+		for id := int64(1); id <= 2; id++ {
+			s.Take(nil)
+			s.Receive(&pb.WatchResponse{Header: &pb.ResponseHeader{}, Created: true, WatchId: id})
+		}
+	}
+	open(r.streams[0])
+	r.streams[0].Advise(route.Advice{Move: true, Trouble: errors.New("pause")})
+	open(r.streams[1])
+	r.streams[1].Receive(&pb.WatchResponse{Header: &pb.ResponseHeader{}, WatchId: 2, Canceled: true, CompactRevision: 90})
+	require.Nil(t, w.ending)
+}
+
+func TestTimeOnAStalledStreamProvesNoSource(t *testing.T) {
+	r := newRig(t)
+	w := r.subscribe(wire.Spec{Key: "k"}, 0)
+	old := r.streams[0]
+	old.connectOld()
+	r.serve()
+	r.revision = 200
+	old.Advise(route.Advice{Move: true, Trouble: errors.New("pause")})
+	s := r.streams[1]
+	s.connectOld()
+	s.serve()
+	old.Advise(route.Advice{})
+	s.Advise(route.Advice{Trouble: errors.New("pause")})
+	for range 11 {
+		s.Tick(time.Second)
+	}
+	s.send(&pb.WatchResponse{WatchId: s.ids["k"], Canceled: true, CompactRevision: 150})
+	require.Nil(t, w.ending)
+}
+
+func TestASyncedWatchJoinsABusySharedPrefix(t *testing.T) {
+	r := newRig(t)
+	r.config.SharedPrefixes = []wire.Spec{{Key: "a", End: "b"}}
+	r.subscribe(wire.Spec{Key: "a1"}, 95)
+	r.serve()
+	s := r.streams[0]
+	creates := 0
+	for range 100 {
+		s.Tick(100 * time.Millisecond)
+		asked := false
+		for _, q := range s.serve() {
+			asked = asked || q.Kind == wire.Progress
+		}
+		if asked {
+			s.progress()
+		}
+		for _, q := range s.serve() {
+			if q.Kind == wire.Create {
+				creates++
+			}
+		}
+		if id := s.ids["a"]; s.taken[id] {
+			s.send(&pb.WatchResponse{WatchId: id, Events: []*mvccpb.Event{r.write("a2")}})
+		}
+	}
+	require.Less(t, creates, 5)
+}
