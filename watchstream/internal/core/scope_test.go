@@ -16,6 +16,7 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/engine"
 	"github.com/watchstream/etcdwatch/watchstream/internal/report"
+	"github.com/watchstream/etcdwatch/watchstream/internal/route"
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
@@ -27,9 +28,13 @@ type unconnected struct {
 	channels []clientv3.WatchChan
 }
 
+type noRouter struct{ route.Router }
+
+func (noRouter) Close() {}
+
 // newUnconnected makes a watch for each context.
 func newUnconnected(t *testing.T, contexts []context.Context) *unconnected {
-	u := &unconnected{Watcher: NewWatcher(Settings{Config: Config{Reporter: report.New(zap.NewNop(), nil)}})}
+	u := &unconnected{Watcher: NewWatcher(Settings{Config: Config{Router: noRouter{}, Reporter: report.New(zap.NewNop(), nil)}})}
 	t.Cleanup(u.Close)
 	for _, ctx := range contexts {
 		wt := new(watch) // the engine takes its subscriber for one that has ended

@@ -154,6 +154,7 @@ func (w *Watcher) Close() {
 		w.cancelScopes(w.refuseWatches())
 		w.hub.Close()
 		w.pool.Wait()
+		w.pool.Router.Close()
 		w.pool.Reporter.Close()
 	})
 }

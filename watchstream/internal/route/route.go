@@ -16,6 +16,8 @@ import (
 type Router interface {
 	// Join registers s until [Seat.Leave]. It does not block, and does not call s before it returns.
 	Join(s Stream) Seat
+	// Close is called once, after every seat has been left.
+	Close()
 }
 
 // Seat is one stream's registration with a [Router].
