@@ -20,21 +20,29 @@ var errCannotConnect = errors.New("watchstream: cannot connect")
 
 func isClosed(conn *grpc.ClientConn) bool { return conn.GetState() == connectivity.Shutdown }
 
+// awaitClose returns when conn is closed or ctx ends.
+func awaitClose(ctx context.Context, conn *grpc.ClientConn) {
+	for state := conn.GetState(); state != connectivity.Shutdown && conn.WaitForStateChange(ctx, state); {
+		state = conn.GetState()
+	}
+}
+
 // dialBeside gives m a pool of connections that are dialled as cli's own are, and that close with cli.
 func dialBeside(cli *clientv3.Client, dialer *clientcompat.Dialer, m *monitor) {
-	ctx, closeAll := context.WithCancel(m.ctx)
+	m.goroutines.Go(func() {
+		awaitClose(m.ctx, cli.ActiveConnection())
+		m.cancel()
+	})
 	p := &pool{changed: m.ring}
 	p.dial = func(s *slot) (hangUp func()) {
-		d := &dialled{pool: p, slot: s, dialer: dialer, open: ctx, idle: make(chan struct{})}
-		wanted, hangUp := context.WithCancel(ctx)
+		d := &dialled{pool: p, slot: s, dialer: dialer, open: m.ctx, idle: make(chan struct{})}
+		wanted, hangUp := context.WithCancel(m.ctx)
 		m.goroutines.Go(func() { d.run(wanted) })
 		return hangUp
 	}
 	m.pool.Store(p)
 	m.beforeStep = func() {
-		if isClosed(cli.ActiveConnection()) {
-			closeAll()
-		} else if endpoints := cli.Endpoints(); len(endpoints) > 0 {
+		if endpoints := cli.Endpoints(); len(endpoints) > 0 {
 			p.setEndpoints(endpoints)
 		}
 	}

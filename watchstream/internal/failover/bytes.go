@@ -38,7 +38,7 @@ func (l listeningCredentials) ClientHandshake(ctx context.Context, authority str
 
 // minAnswerRead is more than HTTP/2's pings and window updates come to. Those prove little, because a
 // member whose store is stuck still sends them.
-const minAnswerRead = 512
+const minAnswerRead = 128
 
 type listeningConn struct {
 	net.Conn

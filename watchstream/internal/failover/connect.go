@@ -10,7 +10,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/connectivity"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 )
 
@@ -51,9 +50,8 @@ func Connect(cfg clientv3.Config, config Config) (*clientv3.Client, *Client, err
 	share(c.key, m)
 	go func() {
 		defer release(c.key, m)
-		for state := conn.GetState(); state != connectivity.Shutdown; state = conn.GetState() {
-			conn.WaitForStateChange(context.Background(), state)
-		}
+		awaitClose(context.Background(), conn)
+		m.cancel()
 	}()
 	return cli, c, nil
 }

@@ -146,6 +146,8 @@ func (s *seat) choose(ctx context.Context, o route.Opening) (*connection, error)
 		}
 		select {
 		case <-v.outdated:
+		case <-m.ctx.Done(): // the client is closed, and the fallback has the error for that
+			return nil, nil
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}

@@ -75,10 +75,12 @@ func (h *Health) examine(m *member) {
 // diagnose returns m's symptom, and when the evidence for it began. The cases are in order of priority.
 func (h *Health) diagnose(m *member) (Symptom, time.Duration) {
 	quietSince := max(m.probe.since, m.heard)
+	// A probe that has waited behind other answers shows a full link, on which gaps are longer too.
+	queued := min(quietSince-m.probe.since, h.timeout/4)
 	switch {
 	case m.clusterID != 0 && m.clusterID != h.cluster:
 		return Foreign, h.now
-	case m.probe.waiting() && h.now-quietSince >= h.patience(m.roundTrip):
+	case m.probe.waiting() && h.now-quietSince >= h.patience(max(m.roundTrip, queued)):
 		return Silent, quietSince
 	case m.refusal != None:
 		return m.refusal, h.now

@@ -33,6 +33,37 @@ var writtenSchedules = map[string]schedule{
 		{at: 1010 * time.Millisecond, action: flood, writes: floodWrites},
 		{at: 1020 * time.Millisecond, action: compact},
 	}},
+	"a partition passes after a compaction": {steps: []step{
+		{at: 2 * time.Second, lasts: 6 * time.Second, action: partition, on: home},
+		{at: 3 * time.Second, action: compact},
+	}},
+	"a long pause follows a compaction": {steps: []step{
+		{at: 2 * time.Second, action: compact},
+		{at: 2100 * time.Millisecond, lasts: 16 * time.Second, action: pauseLink, on: home},
+	}},
+	"a pause finds the token expired": {tokens: jwtTokens, steps: []step{
+		{at: 2 * time.Second, action: compact},
+		{at: 12 * time.Second, lasts: 5 * time.Second, action: pauseLink, on: home},
+	}},
+	"the password changes during a pause": {tokens: simpleTokens, steps: []step{
+		{at: time.Second, lasts: 5 * time.Second, action: pauseLink, on: home},
+		{at: 3 * time.Second, lasts: 3 * time.Second, action: changePassword},
+	}},
+	"a restored cluster passes its old revision": {steps: []step{
+		{at: 0, action: snapshot},
+		{at: 6 * time.Second, lasts: 4 * time.Second, action: pauseLink, on: home},
+		{at: 6 * time.Second, lasts: 4 * time.Second, action: pauseLink, on: follower},
+		{at: 6 * time.Second, lasts: 4 * time.Second, action: pauseLink, on: leader},
+		{at: 6100 * time.Millisecond, action: restore},
+		{at: 6200 * time.Millisecond, action: writeIdleKey},
+		{at: 6300 * time.Millisecond, action: flood, writes: 40},
+	}},
+	"a large read arrives over slow links": {steps: []step{
+		{at: time.Second, lasts: 10 * time.Second, action: slowLink, on: home},
+		{at: time.Second, lasts: 10 * time.Second, action: slowLink, on: follower},
+		{at: time.Second, lasts: 10 * time.Second, action: slowLink, on: leader},
+		{at: 1100 * time.Millisecond, action: readLarge},
+	}},
 }
 
 func TestWrittenSchedulesAreNoWorseThanStock(t *testing.T) {
@@ -66,26 +97,23 @@ func TestSeedsAreNoWorseThanStock(t *testing.T) {
 	t.Logf("Ran %d seeds from %d.", ran, first)
 }
 
-// compare plays a schedule, and fails the test for each finding that is not expected. It returns them all.
-func compare(t *testing.T, s schedule, replay string) (findings []finding) {
+// compare plays a schedule, and fails the test for each finding.
+func compare(t *testing.T, s schedule, replay string) {
 	// Deferred, this also speaks for a run that fails before its verdict.
 	defer func() {
 		if t.Failed() {
 			t.Logf("The schedule:\n%v\nReplay it with: %s", s, replay)
 		}
 	}()
-	synctest.Test(t, func(t *testing.T) { findings = play(t, s).verdict() })
-
-	var unexpected []string
-	for _, f := range findings {
-		if !isExpected(s, f) {
-			unexpected = append(unexpected, f.String())
+	var findings []string
+	synctest.Test(t, func(t *testing.T) {
+		for _, f := range play(t, s).verdict() {
+			findings = append(findings, f.String())
 		}
+	})
+	if len(findings) > 0 {
+		t.Errorf("Worse than stock:\n%s", strings.Join(findings, "\n"))
 	}
-	if len(unexpected) > 0 {
-		t.Errorf("Worse than stock:\n%s", strings.Join(unexpected, "\n"))
-	}
-	return findings
 }
 
 func replayTest(t *testing.T) string {

@@ -32,12 +32,11 @@ const (
 
 // A finding is one harm that one of our clients did.
 type finding struct {
-	client  string
-	harm    harm
-	at      time.Duration
-	err     error
-	detail  string
-	skipped event // the first that a watch should have delivered and did not, if any
+	client string
+	harm   harm
+	at     time.Duration
+	err    error
+	detail string
 }
 
 func (f finding) String() string {
@@ -105,7 +104,7 @@ func (j *judge) judgeEvents(w *watch, history []event) {
 	case same < len(got) && !w.covers(got[same].key):
 		f.detail = fmt.Sprintf("%v delivered %v, which is outside it", w.subject, got[same])
 	case same < len(want) && (same < len(got) || w.complete):
-		f.detail, f.skipped = fmt.Sprintf("%v skipped %v", w.subject, want[same]), want[same]
+		f.detail = fmt.Sprintf("%v skipped %v", w.subject, want[same])
 	default:
 		return
 	}
