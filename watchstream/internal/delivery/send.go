@@ -3,6 +3,8 @@ package delivery
 import (
 	"runtime"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/watchstream/etcdwatch/watchstream/internal/batch"
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 )
@@ -51,6 +53,9 @@ type transfer struct {
 	// stop is the backlog's, if the response is left to the channel's own goroutine.
 	stop <-chan struct{}
 }
+
+// response makes the watch's copy. It is called without the mutex.
+func (t transfer) response() clientv3.WatchResponse { return response(t.batch, t.from, t.to) }
 
 // assign gives a turn to the holder of the mutex or to the copiers.
 func (h *Hub) assign(t turn) {
@@ -130,10 +135,12 @@ func (h *Hub) serve(turns *collection.FIFO[turn], transfers []transfer, more fun
 func (h *Hub) send(transfers []transfer) {
 	for _, t := range transfers {
 		if t.stop == nil {
-			t.channel.ch <- response(t.batch, t.from, t.to) // it was empty, and has no other sender
-		} else {
-			h.start(t)
+			t.channel.ch <- t.response() // it was empty, and has no other sender
+			continue
 		}
+		// Copying would make the goroutine's stack grow, and there may be a million that then only wait.
+		r := t.response()
+		h.goroutines.Go(func() { h.sendBlocked(t, r) })
 	}
 	if len(transfers) == maxCopied {
 		runtime.Gosched() // let the woken consumers run now, or another watch's consumer would queue behind them all
@@ -156,19 +163,24 @@ func (b *backlog) nextBlocked() transfer {
 	return t
 }
 
-func (b *backlog) startGoroutine() { b.hub.start(b.nextBlocked()) }
+func (b *backlog) startGoroutine() {
+	h, t := b.hub, b.nextBlocked()
+	h.goroutines.Go(func() { h.sendBlocked(t, t.response()) })
+}
 
-// start runs the goroutine of a blocked channel, whose first response is t.
-func (h *Hub) start(t transfer) {
-	h.goroutines.Go(func() {
-		for more := true; more; {
-			select {
-			case t.channel.ch <- response(t.batch, t.from, t.to):
-			case <-t.stop:
-			}
-			more = h.advance(&t)
+// sendBlocked is the goroutine of a blocked channel. It begins with r, which is the response of t.
+func (h *Hub) sendBlocked(t transfer, r clientv3.WatchResponse) {
+	for {
+		select {
+		case t.channel.ch <- r:
+		case <-t.stop:
 		}
-	})
+		hasMore := h.advance(&t)
+		if !hasMore {
+			return
+		}
+		r = t.response()
+	}
 }
 
 // advance replaces t, which has been sent or discarded, with the next transfer of its channel. It
