@@ -1,5 +1,6 @@
-// Package core is the implementation of a Watcher. It does the engine's I/O: it runs the gRPC streams,
-// each with one sender and one receiver, and the engine's jobs.
+// Package core is the implementation of a Watcher. It holds the mutex, ties watches to their contexts,
+// and does the engine's I/O: it runs the gRPC streams, each with one sender and one receiver, and the
+// engine's jobs.
 package core
 
 import (

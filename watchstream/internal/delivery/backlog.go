@@ -30,7 +30,7 @@ type backlog struct {
 
 	inChannel copied
 	ending    *ending // nil until the watch ends
-	// stop is closed to wake the goroutine of a channel that is cancelled. It is nil unless that is blocked.
+	// stop is closed to wake the goroutine of a channel that is cancelled. It is nil unless the channel is blocked.
 	stop chan struct{}
 
 	// refused is set if the watch is to be resumed once the queue is empty.
@@ -41,10 +41,8 @@ type backlog struct {
 	reserved int64
 }
 
-type (
-	backlogList = collection.List[backlog, *backlog]
-	unlabelled  struct{}
-)
+// unlabelled is the label in a channel's queue, where all references are for one watch.
+type unlabelled struct{}
 
 // copied is one response that was made for the watch. It does not keep its batch alive.
 type copied struct {
@@ -81,7 +79,8 @@ func (b *backlog) over() bool { return b.channel.cancelled || (b.ending != nil &
 // next plans the response to send next, and counts it against the budget. The queue must not be empty.
 func (b *backlog) next() transfer {
 	r := b.front()
-	t := transfer{turn: turn{b.channel, b.watch, r.Batch, r.From}, to: b.extent(r), queued: true}
+	t := transfer{turn: b.turn(), to: b.extent(r), queued: true}
+	t.batch, t.from = r.Batch, r.From
 	t.bytes = b.charge(t)
 	if len(b.channel.ch) == 0 {
 		b.setInChannel(copied{})

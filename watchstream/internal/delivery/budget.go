@@ -21,7 +21,7 @@ type budget struct {
 	backlogs int64
 	// unconfirmed has the backlogs whose only response is in the channel. Go gives no signal when a
 	// channel is read, so they are checked in turn.
-	unconfirmed backlogList
+	unconfirmed collection.List[backlog, *backlog]
 }
 
 func (b *budget) add(n int64) {

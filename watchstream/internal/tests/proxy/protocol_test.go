@@ -9,6 +9,7 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -211,46 +212,49 @@ func TestProgressIsAnsweredToTheClientThatAsksAlone(t *testing.T) {
 }
 
 // The watches of one client come and go, catch up and are paused, so etcd answers for them at different revisions.
-// It runs in real time, as a writer that never rests would make virtual time crawl.
 func TestProgressFollowsAllEventsUpToItAndNoneAbove(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, watchstream.WithBacklogBudget(64*kib))
-	first := r.fill("/k", 50, 100)[0]
-	writing, stop := context.WithCancel(r.ctx)
-	var writer sync.WaitGroup
-	defer writer.Wait()
-	defer stop()
-	writer.Go(func() {
-		for writing.Err() == nil {
-			_, _ = r.cluster.Client().Put(writing, "/k", "") // every revision is one of this key
-		}
-	})
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, watchstream.WithBacklogBudget(64*kib))
+		first := r.fill("/k", 50, 100)[0]
+		writing, stop := context.WithCancel(r.ctx)
+		var writer sync.WaitGroup
+		defer writer.Wait()
+		defer stop()
+		writer.Go(func() {
+			// A writer that never rested could make the history grow faster than the watches catch up.
+			for ; writing.Err() == nil; time.Sleep(2 * time.Millisecond) {
+				_, _ = r.cluster.Client().Put(writing, "/k", "") // every revision is one of this key
+			}
+		})
 
-	s := r.raw(r.ctx, r.proxy.Endpoint)
-	reached := map[int64]int64{}
-	s.send(watchOf("/k"), progress())
-	for answers, from := 0, []int64{0}; answers < 20; {
-		switch resp := s.recv(); {
-		case resp.Created:
-			if reached[resp.WatchId] = resp.Header.Revision; from[resp.WatchId] != 0 {
-				reached[resp.WatchId] = first - 1
-			}
-		case resp.Canceled:
-			delete(reached, resp.WatchId)
-		case resp.WatchId == -1:
-			for id, revision := range reached {
-				require.Equal(t, resp.Header.Revision, revision, "watch %d", id)
-			}
-			answers++
-			from = append(from, first, 0)
-			s.send(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: first}), progress(), watchOf("/k"), cancelOf(int64(len(from)-5)))
-		default:
-			for _, ev := range resp.Events {
-				reached[resp.WatchId]++
-				require.Equal(t, reached[resp.WatchId], ev.Kv.ModRevision)
+		s := r.raw(r.ctx, r.proxy.Endpoint)
+		reached := map[int64]int64{}
+		s.send(watchOf("/k"), progress())
+		for answers, from := 0, []int64{0}; answers < 20; {
+			switch resp := s.recv(); {
+			case resp.Created:
+				if reached[resp.WatchId] = resp.Header.Revision; from[resp.WatchId] != 0 {
+					reached[resp.WatchId] = first - 1
+				}
+			case resp.Canceled:
+				delete(reached, resp.WatchId)
+			case resp.WatchId == -1:
+				for id, revision := range reached {
+					require.Equal(t, resp.Header.Revision, revision, "watch %d", id)
+				}
+				answers++
+				from = append(from, first, 0)
+				s.send(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: first}), progress(), watchOf("/k"), cancelOf(int64(len(from)-5)))
+			default:
+				for _, ev := range resp.Events {
+					reached[resp.WatchId]++
+					require.Equal(t, reached[resp.WatchId], ev.Kv.ModRevision)
+				}
 			}
 		}
-	}
+		require.Positive(t, r.proxy.Watcher.Stats().Pauses)
+	})
 }
 
 func TestMetadataThatEtcdIgnoresDoesNotKeepClientsApart(t *testing.T) {
