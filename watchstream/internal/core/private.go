@@ -23,10 +23,17 @@ type privateSlot = atomic.Pointer[privateWatch]
 type privateKey struct{}
 
 // WithPrivateProgress returns a context for one watch and its progress requests. Those requests send a
-// notice to that watch alone, which lets informers share a stream without waking each other. etcd's
-// own Watcher ignores it.
+// notice to that watch alone, which lets informers share a stream without waking each other. The notice
+// always follows the events that it covers: a server that cannot promise so is not asked. etcd's own
+// Watcher ignores the context.
 func WithPrivateProgress(ctx context.Context) context.Context {
 	return context.WithValue(ctx, privateKey{}, new(privateSlot))
+}
+
+// HasPrivateProgress reports whether a [Watcher] has taken a watch with a context from [WithPrivateProgress].
+func HasPrivateProgress(ctx context.Context) bool {
+	slot, _ := ctx.Value(privateKey{}).(*privateSlot)
+	return slot != nil && slot.Load() != nil
 }
 
 // privateSlotOf returns nil unless ctx is from [WithPrivateProgress]. An informer's context always has

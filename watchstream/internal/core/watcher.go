@@ -109,7 +109,7 @@ func (w *Watcher) subscribe(ctx context.Context, wt *watch, req clientcompat.Wat
 	wt.engine = w.pool.Engine(ctx, group)
 	var sink engine.Sink = wt
 	if slot != nil {
-		private := &privateWatch{watch: wt}
+		private := &privateWatch{watch: wt, audience: engine.Audience{TrustedOnly: true}}
 		slot.Store(private)
 		sink = private
 	}

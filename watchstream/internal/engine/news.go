@@ -99,7 +99,7 @@ func (e *Engine) tellAnswer(sub *Subscriber, h wire.Header, round uint64) {
 }
 
 func (e *Engine) tellNotice(sub *Subscriber, n *news) {
-	if at := max(sub.position(), n.reaches); at <= n.header.Revision {
+	if at := max(sub.position(), n.reaches); at <= n.header.Revision && !e.audienceOf(sub).TrustedOnly {
 		sub.cursor = at
 		sub.sink.Progress(n.header, n.round)
 	}

@@ -24,6 +24,8 @@ const (
 
 // Audience is a set of subscribers that are given progress together. The zero value is ready to use.
 type Audience struct {
+	// TrustedOnly keeps from it the notices of servers whose progress may overtake events.
+	TrustedOnly bool
 	// lastCall is the number of the latest call of RequestProgress for it.
 	lastCall uint64
 }
@@ -77,13 +79,14 @@ type progress struct {
 // engine's own if it is nil. It returns the number of this call.
 func (e *Engine) RequestProgress(a *Audience) uint64 {
 	e.progressCalls++
-	cmp.Or(a, &e.callers).lastCall = e.progressCalls
+	a = cmp.Or(a, &e.callers)
+	a.lastCall = e.progressCalls
 	for _, s := range e.streams {
 		switch p := &s.progress; {
 		case !s.connected: // it asks when its sources have been created
 			p.postponed = true
 		case !s.server.TrustedProgress:
-			p.wanted = true
+			p.wanted = p.wanted || !a.TrustedOnly
 		case p.phase != noRound:
 			p.need, p.dropped, p.wait = due, 0, 0
 		default:

@@ -56,14 +56,14 @@ type chaser struct {
 // awaitWatch gives the watch its chance to reach the target by events or
 // progress. It reports false if the watch stands still short of it.
 func (c *chaser) awaitWatch(e *epoch, t *target) bool {
-	w := e.watch.Load()
+	progress := e.watch.Load().progress
 	roundTrip := min(t.roundTrip, progressPatience)
 	// A lagging member answers with too low a revision, and etcd's own Watcher
 	// gets no answer during a catch-up, so the request is repeated.
 	repeat := backoff.Backoff{First: 4*roundTrip + time.Millisecond, Limit: progressPatience}
 	ask := func() <-chan time.Time {
 		if e.isEtcd {
-			w.requestProgress(c.remote)
+			progress.request()
 		}
 		return time.After(repeat.Next())
 	}
@@ -75,7 +75,7 @@ func (c *chaser) awaitWatch(e *epoch, t *target) bool {
 		}
 		// An event that is on its way is about one round trip off.
 		patience := roundTrip
-		if w.answered.Load() {
+		if progress.expected() {
 			patience += progressPatience
 		}
 		for still := time.After(patience); !closed(v.replaced); {

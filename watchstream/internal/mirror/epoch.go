@@ -33,10 +33,10 @@ type target struct {
 	roundTrip time.Duration
 }
 
-func newEpoch(ctx context.Context, listed *pb.ResponseHeader, stream string) *epoch {
+func newEpoch(ctx context.Context, r *remote, listed *pb.ResponseHeader, stream string) *epoch {
 	e := &epoch{clusterID: listed.GetClusterId(), isEtcd: listed.GetMemberId() != 0}
 	e.ctx, e.end = context.WithCancelCause(ctx)
-	e.watch.Store(newWatch(e.ctx, stream))
+	e.watch.Store(newWatch(e.ctx, r, stream))
 	e.wanted.Store(&target{})
 	return e
 }

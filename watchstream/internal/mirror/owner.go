@@ -23,6 +23,7 @@ var (
 	errWatchClosed = errors.New("the watch was closed")
 	errDiverged    = errors.New("an event does not follow from the local copy")
 	errOvertaken   = errors.New("progress overtook an event")
+	errUntrusted   = errors.New("progress came from a member that is not known to keep it behind events")
 	errNotOpened   = errors.New("the watch has not opened within " + openPatience.String())
 )
 
@@ -94,7 +95,7 @@ func (o *owner) relist(ctx context.Context) error {
 		changes = diff(o.keys, listed)
 		replay(o.keys, changes)
 	}
-	o.commit(newEpoch(ctx, header, o.streams.next()), header.GetRevision(), changes, true)
+	o.commit(newEpoch(ctx, o.remote, header, o.streams.next()), header.GetRevision(), changes, true)
 	return nil
 }
 
@@ -161,7 +162,7 @@ func (o *owner) follow(e *epoch) error {
 		if e.ended() {
 			return context.Cause(e.ctx)
 		}
-		w = newWatch(e.ctx, o.streams.next())
+		w = newWatch(e.ctx, o.remote, o.streams.next())
 		e.watch.Store(w)
 	}
 }
@@ -221,12 +222,9 @@ func (o *owner) apply(w *watch, resp *clientv3.WatchResponse) error {
 	if id := resp.Header.GetClusterId(); id != 0 && id != o.applied.epoch.clusterID {
 		return wire.ErrClusterChanged
 	}
-	if resp.IsProgressNotify() && w.honest.Load() {
-		w.answered.Store(true)
-		if revision := resp.Header.GetRevision(); revision > o.applied.revision {
-			o.applied = o.applied.at(revision)
-			o.store.publish(Update{Snapshot: o.applied})
-		}
+	w.progress.heardFrom(resp.Header.GetMemberId())
+	if resp.IsProgressNotify() {
+		return o.applyProgress(w.progress, resp.Header.GetMemberId(), resp.Header.GetRevision())
 	}
 	// Each event's own revision is used, because during a catch-up the header's
 	// is higher. A Watcher never splits a revision across responses.
@@ -239,6 +237,22 @@ func (o *owner) apply(w *watch, resp *clientv3.WatchResponse) error {
 			return err
 		}
 		events = events[n:]
+	}
+	return nil
+}
+
+func (o *owner) applyProgress(p *progress, member uint64, revision int64) error {
+	switch {
+	case p.trusts(member):
+		p.answered.Store(true)
+		if revision > o.applied.revision {
+			o.applied = o.applied.at(revision)
+			o.store.publish(Update{Snapshot: o.applied})
+		}
+	case p.requested.Load():
+		// etcd's Watcher has moved to this member unseen. It would now resume from the
+		// notice, and so skip any event that the notice has overtaken.
+		return errUntrusted
 	}
 	return nil
 }

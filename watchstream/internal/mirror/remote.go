@@ -38,8 +38,8 @@ type remote struct {
 	config     *Config
 	monitor    *monitor
 	// overtaken is set for good once an event has arrived behind a progress
-	// notification that covered it. That can happen when a new member answered
-	// the probe and an old one serves the watch.
+	// notification that covered it. That can happen when a member that was
+	// probed is then downgraded.
 	overtaken atomic.Bool
 	// away is set while the latest read found no member that could serve it.
 	away atomic.Bool

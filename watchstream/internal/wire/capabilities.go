@@ -29,11 +29,17 @@ type Capabilities struct {
 
 // CapabilitiesOf tells servers apart by their answer to a probe.
 func CapabilitiesOf(answer *pb.WatchResponse) Capabilities {
-	switch {
-	case !Refused(answer) || answer.GetHeader().GetMemberId() == 0:
+	if !Refused(answer) || answer.GetHeader().GetMemberId() == 0 {
 		// grpc-proxy, kine or the like. Which of them it is shows only later: see LogsProbes and SkipsHistory.
 		return Capabilities{KeepsCompactedDelete: true}
-	case answer.CancelReason == rpctypes.ErrCompacted.Error():
+	}
+	return CapabilitiesOfEtcd(answer.CancelReason)
+}
+
+// CapabilitiesOfEtcd tells releases of etcd apart by the reason for which they refuse a probe.
+func CapabilitiesOfEtcd(reason string) Capabilities {
+	switch reason {
+	case rpctypes.ErrCompacted.Error():
 		// etcd 3.4.38, 3.5.24, 3.6.6 or later.
 		return Capabilities{
 			OrderedCreates: true, TrueRevisions: true, TrustedProgress: true, Barriers: true,
@@ -41,7 +47,7 @@ func CapabilitiesOf(answer *pb.WatchResponse) Capabilities {
 		}
 	default:
 		// Older etcd reads the token before it looks at the range, and logs one that has expired.
-		return Capabilities{OrderedCreates: true, TrueRevisions: true, QuietProbes: answer.CancelReason == emptyRangeReason}
+		return Capabilities{OrderedCreates: true, TrueRevisions: true, QuietProbes: reason == emptyRangeReason}
 	}
 }
 

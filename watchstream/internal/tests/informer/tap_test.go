@@ -95,8 +95,9 @@ func (t *tap) RequestProgress(ctx context.Context) error {
 }
 
 func (t *tap) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
-	if clientv3.OpGet(key, opts...).Rev() < 0 {
-		if t.old {
+	// Only the watch of the prefix starts at a revision. The others belong to the probe.
+	if revision := clientv3.OpGet(key, opts...).Rev(); revision <= 0 {
+		if t.old && revision < 0 {
 			opts = append(opts, clientv3.WithRev(0)) // leaves the empty range to be refused
 		}
 		return t.Watcher.Watch(ctx, key, opts...)
