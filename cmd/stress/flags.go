@@ -55,6 +55,9 @@ func (f *flags) register(set *pflag.FlagSet, s scenario.Scenario) {
 	if s.TakesSharedPrefix {
 		set.BoolVar(&p.SharedPrefix, "shared-prefix", false, "have watchstream serve them all from one watch of their prefix")
 	}
+	if s.TakesStandby {
+		set.BoolVar(&p.Standby, "standby", false, "have watchstream keep every watch on two members")
+	}
 	f.size(set, &p.Rate, "rate", defaults.Rate, 100_000, "watches to replace each second")
 	f.size(set, &p.Drops, "drops", defaults.Drops, 100, "times to drop the connection")
 	f.size(set, &p.MiB, "mib", defaults.MiB, 1024, "MiB to write while nobody reads")

@@ -126,6 +126,16 @@ func TestLoadWatchstreamPassesChaos(t *testing.T) {
 	require.NotEmpty(t, s.Runs[0].Timeline.Marks)
 }
 
+func TestLoadWatchstreamPassesChaosWithAStandby(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	s := stress(t, 0, "chaos", "--standby", "--watches", "20", "--duration", "4s", "--client", "watchstream", "-w", "json").session(t)
+	require.Equal(t, []string{"watchstream, tcp: pass"}, verdicts(s))
+	require.True(t, s.Parameters.Standby)
+	require.Contains(t, s.Description, "with a standby")
+	require.GreaterOrEqual(t, peak(s.Runs[0].Timeline.Watchers), 2.0*20)
+}
+
 func TestLoadUnderASharedPrefixTheServerHasOneWatcher(t *testing.T) {
 	skipIfShort(t)
 	t.Parallel()

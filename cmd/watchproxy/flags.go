@@ -33,6 +33,7 @@ Flags:
 type flags struct {
 	endpoints, sharedPrefixes           []string
 	listenAddr, advertiseURL            string
+	standby                             bool
 	metricsAddr                         string
 	caCert, cert, key                   string
 	shareCert, allowCommonName          bool
@@ -53,6 +54,7 @@ func (f *flags) flagSet() *pflag.FlagSet {
 	set.StringVar(&f.advertiseURL, "advertise-client-url", "", "the URL to list for every member, so that clients with auto-sync stay with the proxy")
 	set.StringVar(&f.metricsAddr, "metrics-addr", "", "where to serve /metrics, /livez, /readyz and /debug/watches over plain HTTP")
 	set.StringArrayVar(&f.sharedPrefixes, "shared-prefix", nil, "serve all watches under this prefix from one watcher (may be repeated)")
+	set.BoolVar(&f.standby, "standby", false, "keep every watch on two members, so that a fault of one delays no event (doubles the watchers on etcd)")
 
 	set.StringVar(&f.caCert, "cacert", "", "verify etcd's certificates with this CA bundle")
 	set.StringVar(&f.cert, "cert", "", "the certificate to show to etcd")

@@ -124,6 +124,9 @@ func (f *flags) newClient(logger *zap.Logger) (*clientv3.Client, error) {
 	if len(f.sharedPrefixes) > 0 {
 		opts = append(opts, watchstream.WithSharedPrefix(f.sharedPrefixes...))
 	}
+	if f.standby {
+		opts = append(opts, watchstream.WithStandby())
+	}
 	// After a long outage gRPC would wait up to two minutes, and every client with it.
 	redial := backoff.DefaultConfig
 	redial.MaxDelay = 3 * time.Second

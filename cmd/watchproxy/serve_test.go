@@ -3,6 +3,7 @@
 package main
 
 import (
+	"encoding/json"
 	"net/http"
 	"os"
 	"os/exec"
@@ -46,6 +47,31 @@ func TestSIGTERMSendsClientsToAnotherProxyWithNothingLost(t *testing.T) {
 	require.NoError(t, proxies[1].Process.Signal(os.Interrupt))
 	code, log := proxies[1].finish()
 	require.Equal(t, terminal.Interrupted, code, log)
+}
+
+func TestWithAStandbyThePageShowsBothMembersOfAWatch(t *testing.T) {
+	t.Parallel()
+	c := embedtest.Start(t, embedtest.WithMembers(2))
+	proxy := start(t, "--endpoints", strings.Join(c.Endpoints(), ","), "--standby")
+	cli, err := c.NewClient(embedtest.Via(proxy.Listen))
+	require.NoError(t, err)
+	cli.Watch(bounded(t), "/k")
+
+	var shown struct {
+		Watches []struct {
+			Member  string `json:"member"`
+			Standby string `json:"standby_member"`
+		}
+	}
+	for ctx := bounded(t); len(shown.Watches) == 0 || shown.Watches[0].Standby == ""; time.Sleep(10 * time.Millisecond) {
+		require.NoError(t, ctx.Err(), "no standby is shown")
+		_, body := proxy.get(t, "/debug/watches?format=json")
+		require.NoError(t, json.Unmarshal([]byte(body), &shown))
+	}
+	watch := shown.Watches[0]
+	require.ElementsMatch(t, c.Endpoints(), []string{watch.Member, watch.Standby})
+	_, page := proxy.get(t, "/debug/watches")
+	require.Contains(t, page, "<code>"+watch.Member+"</code> <small>standby</small> <code>"+watch.Standby+"</code>")
 }
 
 func TestTheMetricsAddressShowsWatchesAndReadiness(t *testing.T) {

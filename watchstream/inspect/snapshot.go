@@ -66,6 +66,7 @@ type watch struct {
 	State         string  `json:"state"`
 	Stuck         bool    `json:"stuck"`
 	Member        string  `json:"member"`
+	StandbyMember string  `json:"standby_member"`
 	Revision      int64   `json:"revision"`
 	BacklogEvents int     `json:"backlog_events"`
 	BacklogBytes  int64   `json:"backlog_bytes"`
@@ -140,7 +141,7 @@ func (s *snapshot) listWatches(ctx context.Context, all iter.Seq[watchstream.Wat
 	for i, info := range top {
 		s.Watches[i] = watch{
 			Key: text(info.Key), RangeEnd: text(info.RangeEnd), Kind: kind(info), State: info.State.String(), Stuck: stuck(info),
-			Member: text(info.Member), Revision: info.Revision,
+			Member: text(info.Member), StandbyMember: text(info.StandbyMember), Revision: info.Revision,
 			BacklogEvents: info.BacklogEvents, BacklogBytes: info.BacklogBytes, OldestUnread: info.OldestUnread.Seconds(),
 		}
 	}

@@ -61,6 +61,8 @@ type Parameters struct {
 	Prefix      string   `json:"prefix"`
 	// SharedPrefix is set if watchstream serves all of a run's watches from one on the server.
 	SharedPrefix bool `json:"shared_prefix,omitempty"`
+	// Standby is set if watchstream keeps every watch on two members.
+	Standby bool `json:"standby,omitempty"`
 }
 
 // Versions names the programs and the machine.

@@ -23,6 +23,7 @@ type Scenario struct {
 	Defaults          result.Parameters
 	TakesKeys         bool
 	TakesSharedPrefix bool
+	TakesStandby      bool
 	MaxWatches        int
 	Transports        []result.Transport
 	// DurationUsage says what its duration is, if that is not the length of the load.
@@ -120,6 +121,7 @@ var All = []Scenario{{
 	// After the last fault, gRPC alone may back off for seconds before it redials.
 	Defaults:      result.Parameters{Watches: 200, Rate: 50, Seed: 7, Duration: result.InMillis(20 * time.Second), HangTimeout: 2 * hangTimeout},
 	TakesKeys:     true,
+	TakesStandby:  true,
 	MaxWatches:    10_000,
 	Transports:    []result.Transport{result.TCP},
 	NeedsEmbedded: "it restarts and partitions members",
@@ -161,6 +163,9 @@ func watchesOnKeys(p result.Parameters) string {
 	text := watches(p.Watches) + " on " + result.Count(p.Keys, "key", "keys")
 	if p.SharedPrefix {
 		text += " under a shared prefix"
+	}
+	if p.Standby {
+		text += " with a standby"
 	}
 	return text
 }

@@ -83,6 +83,9 @@ func (r *rig) awaitCount(allowed int) (seen bool, err error) {
 	if c.count == nil {
 		return false, nil
 	}
+	if r.Parameters.Standby && r.Client == result.Watchstream {
+		allowed *= 2 // each watch is on two members
+	}
 	limit := c.baseline + allowed
 	if r.Target != nil {
 		limit += min(c.baseline, r.Parameters.Watches) / 10 // other clients come and go

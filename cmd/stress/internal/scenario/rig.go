@@ -163,11 +163,14 @@ func (r *rig) connect(endpoints []string, opts ...grpc.DialOption) error {
 	return nil
 }
 
-func (r *rig) options() []watchstream.Option {
+func (r *rig) options() (opts []watchstream.Option) {
 	if r.Parameters.SharedPrefix {
-		return []watchstream.Option{watchstream.WithSharedPrefix(r.key(""))}
+		opts = append(opts, watchstream.WithSharedPrefix(r.key("")))
 	}
-	return nil
+	if r.Parameters.Standby {
+		opts = append(opts, watchstream.WithStandby())
+	}
+	return opts
 }
 
 // newClient leaves closing to the cluster or to the end of the process, since a
