@@ -1,11 +1,13 @@
 package main
 
 import (
+	"bufio"
 	"net"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
 
 	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 )
@@ -51,6 +53,19 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 		"--key-file=main.go":                      "--cert-file and --key-file go together",
 		"--cert-file=main.go --key-file=main.go":  "--cert-file and --key-file: tls:",
 		"--trusted-ca-file=main.go":               "needs --cert-file",
+		"--backlog-budget=1,5GiB":                 "a size such as 64MiB",
+		"--log-level=secret":                      "--log-level takes debug, info",
+		"--log-format=secret":                     "--log-format takes json or console",
+		"--enable-pprof":                          "needs --metrics-addr",
+		"--grpc-keepalive-interval=5ms":           "at least 1s",
+		"--tls-min-version=1.3":                   "takes TLS1.2 or TLS1.3",
+		"--tls-min-version=tls1.3":                "need --cert-file",
+		"--listen-cipher-suites=AES128-SHA":       `cipher suite "AES128-SHA"`,
+		"--client-crl-file=main.go":               "needs --trusted-ca-file",
+		"--discovery-srv=plain.test":              "give only one",
+		"--endpoints=/run/etcd.sock":              "unix:///path",
+		"--endpoints=unix://a," + taken:           "mixes schemes",
+		"--listen-addr=unix://main.go":            "address already in use",
 		"--cacert=\x1b[2J":                        `\x1b[2J`,
 	} {
 		args := []string{"--listen-addr", anyPort}
@@ -61,6 +76,61 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 		require.Contains(t, said, want)
 		require.NotContains(t, said, "secret")
 	}
+}
+
+func TestSizesAreReadAsPeopleWriteThem(t *testing.T) {
+	for text, want := range map[string]size{
+		"1048576": 1 << 20, "0x100": 256, "1_000": 1000, "64MiB": 64 << 20, "64Mi": 64 << 20, " 64 mib\r": 64 << 20, "1.5GB": 1_500_000_000,
+	} {
+		var got size
+		require.NoError(t, got.Set(text))
+		require.Equal(t, want, got, text)
+	}
+	for _, text := range []string{"", "1,5GiB", "1.000", "MiB", "-1MiB", "64 bits", "9EiB", "99999999999999999999"} {
+		require.Error(t, new(size).Set(text), text)
+	}
+}
+
+func TestVariablesStandInForFlags(t *testing.T) {
+	t.Setenv("WATCHPROXY_ENDPOINTS", "a:1, b:2\r")
+	t.Setenv("WATCHPROXY_BACKLOG_BUDGET", "64MiB")
+	t.Setenv("WATCHPROXY_LOG_LEVEL", "debug")
+	t.Setenv("WATCHPROXY_VERSION", "1.2.3")
+	t.Setenv("WATCHPROXY_TRUSTED_CA", "ca.pem")
+	f, err := parseFlags([]string{"--log-level=warn"})
+	require.NoError(t, err)
+	require.Equal(t, []string{"a:1", "b:2"}, f.endpoints)
+	require.Equal(t, size(64<<20), f.backlogBudget)
+	require.Equal(t, "warn", f.logLevel)
+	require.Equal(t, []string{"WATCHPROXY_TRUSTED_CA"}, f.unknownVariables)
+
+	t.Setenv("WATCHPROXY_DIAL_TIMEOUT", "secret")
+	_, err = parseFlags(nil)
+	require.EqualError(t, err, "WATCHPROXY_DIAL_TIMEOUT: --dial-timeout takes a duration such as 5s")
+}
+
+func TestTheVersionIsPrinted(t *testing.T) {
+	out, err := command(t, "--version").Output()
+	require.NoError(t, err)
+	require.Regexp(t, `^watchproxy \S+, etcd client 3\.`, string(out))
+}
+
+func TestTheLogHasTheLevelAndFormatAskedFor(t *testing.T) {
+	t.Parallel()
+	cmd := command(t, "--listen-addr", anyPort, "--endpoints", mute(t), "--dial-timeout=0", "--log-format=console")
+	cmd.Env = append(cmd.Env, "WATCHPROXY_TYPO=secret")
+	stderr, err := cmd.StderrPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	defer cmd.Wait()         //nolint:errcheck // it reports the kill
+	defer cmd.Process.Kill() //nolint:errcheck // it is ours, and still runs
+	line, err := bufio.NewReader(stderr).ReadString('\n')
+	require.NoError(t, err)
+	require.Contains(t, line, "\twarn\tignoring variables that match no flag\t{\"names\": [\"WATCHPROXY_TYPO\"]}")
+
+	logger, err := (&flags{logLevel: "WARN", logFormat: "json"}).newLogger()
+	require.NoError(t, err)
+	require.Equal(t, zap.WarnLevel, logger.Level())
 }
 
 func TestTheProxyWillNotBeItsOwnEndpoint(t *testing.T) {

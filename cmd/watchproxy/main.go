@@ -24,9 +24,24 @@ func run(args []string) error {
 	} else if err != nil {
 		return err
 	}
-	// A log that nobody reads any more must not end the process.
-	signal.Ignore(syscall.SIGPIPE)
+	if f.version {
+		fmt.Println(versionLine())
+		return nil
+	}
+	logger, err := f.newLogger()
+	if err != nil {
+		return err
+	}
+	quietGRPC()
+	// A log that nobody reads any more must not end the process. Nor must a request to reload, which
+	// has nothing to do: files are read whenever they are needed.
+	signal.Ignore(syscall.SIGPIPE, syscall.SIGHUP)
+	if f.srvDomain != "" {
+		if f.endpoints, err = f.discover(); err != nil {
+			return err
+		}
+	}
 	ctx, stop := signalContext()
 	defer stop()
-	return f.serve(ctx)
+	return f.serve(ctx, logger)
 }

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"strings"
 	"testing"
 	"time"
 
@@ -18,13 +17,15 @@ import (
 
 const (
 	// With this variable set, the test binary is the command.
-	commandVariable = "WATCHPROXY_TEST_COMMAND"
+	commandVariable = "RUN_AS_WATCHPROXY"
 	patience        = time.Minute
 	anyPort         = "127.0.0.1:0"
+	pollInterval    = 50 * time.Millisecond
 )
 
 func TestMain(m *testing.M) {
 	if os.Getenv(commandVariable) != "" {
+		stubDNS()
 		main()
 	}
 	goleak.VerifyTestMain(m)
@@ -56,7 +57,12 @@ type running struct {
 
 func start(t *testing.T, args ...string) *running {
 	t.Helper()
-	r := &running{Cmd: command(t, append([]string{"--listen-addr", anyPort, "--metrics-addr", "http://" + anyPort}, args...)...), log: make(chan string, 1)}
+	return launch(t, command(t, append([]string{"--listen-addr", anyPort, "--metrics-addr", "http://" + anyPort}, args...)...))
+}
+
+func launch(t *testing.T, cmd *exec.Cmd) *running {
+	t.Helper()
+	r := &running{Cmd: cmd, log: make(chan string, 1)}
 	stderr, err := r.StderrPipe()
 	require.NoError(t, err)
 	require.NoError(t, r.Start())
@@ -89,6 +95,13 @@ func (r *running) finish() (int, string) {
 	return r.ProcessState.ExitCode(), log
 }
 
+// kill returns all that was logged.
+func (r *running) kill(t *testing.T) string {
+	require.NoError(t, r.Process.Kill())
+	_, log := r.finish()
+	return log
+}
+
 func (r *running) get(t *testing.T, path string) (int, string) {
 	t.Helper()
 	web := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: patience}
@@ -100,13 +113,12 @@ func (r *running) get(t *testing.T, path string) (int, string) {
 	return resp.StatusCode, string(body)
 }
 
-// refusal runs the command, which must end with that code and one line of error.
+// refusal runs the command, which must end with that code and, after its log, one line of error.
 func refusal(t *testing.T, code int, args ...string) string {
 	t.Helper()
 	cmd := command(t, args...)
 	out, _ := cmd.CombinedOutput()
 	require.Equal(t, code, cmd.ProcessState.ExitCode(), "%q: %s", args, out)
-	require.True(t, strings.HasPrefix(string(out), "watchproxy: "), string(out))
-	require.Equal(t, 1, strings.Count(string(out), "\n"), string(out))
+	require.Regexp(t, `^(\{.*\}\n)*watchproxy: .*\n$`, string(out))
 	return string(out)
 }

@@ -4,23 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/signal"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials"
 	_ "google.golang.org/grpc/encoding/gzip" // etcd takes compressed requests
 
 	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
+	"github.com/watchstream/etcdwatch/cmd/watchproxy/internal/port"
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/serve"
 )
@@ -52,23 +49,18 @@ func outcome(ctx context.Context) error {
 	return nil
 }
 
-func newLogger() *zap.Logger {
-	format := zap.NewProductionEncoderConfig()
-	format.EncodeTime = zapcore.RFC3339NanoTimeEncoder
-	core := zapcore.NewCore(zapcore.NewJSONEncoder(format), zapcore.Lock(os.Stderr), zap.InfoLevel)
-	// A thousand streams break together, and ten lines a second of each kind say enough.
-	return zap.New(zapcore.NewSamplerWithOptions(core, time.Second, 10, 1000))
-}
-
 // serve runs the proxy until ctx ends.
-func (f *flags) serve(ctx context.Context) error {
-	logger := newLogger()
-	cli, err := f.newClient(logger)
+func (f *flags) serve(ctx context.Context, logger *zap.Logger) error {
+	upstream, err := f.upstreamTLS(logger)
+	if err != nil {
+		return err
+	}
+	cli, err := f.newClient(upstream, logger)
 	if err != nil {
 		return err
 	}
 	defer cli.Close() //nolint:errcheck // it reports only that its context has ended
-	proxy, err := f.newProxy(cli)
+	server, err := f.newClientServer(cli, upstream, logger)
 	if err != nil {
 		return err
 	}
@@ -84,13 +76,17 @@ func (f *flags) serve(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	failed := func(err error) { fail(terminal.Exit(terminal.Failed, err)) }
-	serving := []zap.Field{zap.Stringer("listen-addr", clients.Addr()), zap.Strings("endpoints", f.endpoints)}
+	serving := []zap.Field{zap.Stringer("listen-addr", clients.Addr()), zap.Strings("endpoints", f.endpoints), zap.String("version", ownVersion())}
 	if f.metricsAddr != "" {
 		l, err := listen("--metrics-addr", f.metricsAddr, false)
 		if err != nil {
 			return err
 		}
 		web := newWebServer(ctx, cli)
+		web.ErrorLog = newHTTPLog(logger)
+		if f.enablePprof {
+			web.Handler = withProfiles(web.Handler)
+		}
 		defer web.Close() //nolint:errcheck // the process is ending
 		go func() { failed(web.Serve(l)) }()
 		serving = append(serving, zap.Stringer("metrics-addr", l.Addr()))
@@ -101,26 +97,21 @@ func (f *flags) serve(ctx context.Context) error {
 		return terminal.Exit(terminal.NoConnection, err)
 	}
 
-	go func() {
-		if err := proxy.Serve(clients); err != nil {
-			failed(err)
-		}
-	}()
+	if len(f.unknownVariables) > 0 {
+		logger.Warn("ignoring variables that match no flag", zap.Strings("names", f.unknownVariables))
+	}
+	server.start(ctx, clients, failed)
 	logger.Info("serving", serving...)
 	<-ctx.Done()
 	logger.Info("draining")
 	drain, cancel := context.WithTimeout(context.Background(), f.drainTimeout)
 	defer cancel()
-	proxy.Shutdown(drain)
+	server.shutdown(drain)
 	return outcome(ctx)
 }
 
-func (f *flags) newClient(logger *zap.Logger) (*clientv3.Client, error) {
-	tlsConfig, err := f.upstreamTLS()
-	if err != nil {
-		return nil, err
-	}
-	opts := []watchstream.Option{watchstream.WithBacklogBudget(f.backlogBudget)}
+func (f *flags) newClient(upstream *upstreamTLS, logger *zap.Logger) (*clientv3.Client, error) {
+	opts := []watchstream.Option{watchstream.WithBacklogBudget(int64(f.backlogBudget))}
 	if len(f.sharedPrefixes) > 0 {
 		opts = append(opts, watchstream.WithSharedPrefix(f.sharedPrefixes...))
 	}
@@ -130,41 +121,27 @@ func (f *flags) newClient(logger *zap.Logger) (*clientv3.Client, error) {
 	// After a long outage gRPC would wait up to two minutes, and every client with it.
 	redial := backoff.DefaultConfig
 	redial.MaxDelay = 3 * time.Second
+	dial := []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: 20 * time.Second})}
+	if upstream != nil {
+		dial = append(dial, grpc.WithTransportCredentials(upstream.credentials()))
+	}
 	return watchstream.NewClient(clientv3.Config{
-		Endpoints: f.endpoints, TLS: tlsConfig, Logger: logger, AutoSyncInterval: f.autoSync,
-		MaxCallSendMsgSize: f.maxSendBytes, MaxCallRecvMsgSize: f.maxRecvBytes,
-		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: 20 * time.Second})},
+		Endpoints: f.endpoints, DialOptions: dial, Logger: logger, AutoSyncInterval: f.autoSync,
+		MaxCallSendMsgSize: int(f.maxSendBytes), MaxCallRecvMsgSize: int(f.maxRecvBytes),
 	}, opts...)
 }
 
 func (f *flags) newProxy(cli *clientv3.Client) (*serve.Proxy, error) {
 	cfg := serve.ProxyConfig{
 		AdvertiseURL:  f.advertiseURL,
-		Limits:        []serve.Option{serve.WithMaxWatches(f.maxWatches), serve.WithMaxQueued(f.maxQueued), serve.WithWatchMemory(f.watchMemory)},
-		ServerOptions: []grpc.ServerOption{grpc.MaxConcurrentStreams(uint32(f.maxStreams))},
-	}
-	tlsConfig, err := f.serverTLS()
-	if err != nil {
-		return nil, err
-	}
-	if tlsConfig != nil {
-		cfg.ServerOptions = append(cfg.ServerOptions, grpc.Creds(credentials.NewTLS(tlsConfig)))
+		Limits:        []serve.Option{serve.WithMaxWatches(f.maxWatches), serve.WithMaxQueued(f.maxQueued), serve.WithWatchMemory(int64(f.watchMemory))},
+		ServerOptions: append(f.keepaliveOptions(), grpc.MaxConcurrentStreams(uint32(f.maxStreams)), grpc.Creds(port.Credentials())),
 	}
 	proxy, err := serve.NewProxy(cli, cfg)
 	if err != nil { // all else has been checked
 		return nil, fmt.Errorf("--advertise-client-url: %w", err)
 	}
 	return proxy, nil
-}
-
-// isOwnEndpoint catches the plain ways to point the proxy at itself.
-func (f *flags) isOwnEndpoint(own net.Addr) bool {
-	ownHost, ownPort, _ := net.SplitHostPort(own.String())
-	return slices.ContainsFunc(f.endpoints, func(endpoint string) bool {
-		_, address := terminal.SplitScheme(endpoint)
-		host, port, _ := net.SplitHostPort(strings.Replace(address, "localhost:", "127.0.0.1:", 1))
-		return port == ownPort && (host == ownHost || net.ParseIP(ownHost).IsUnspecified() && net.ParseIP(host).IsLoopback())
-	})
 }
 
 // awaitEtcd returns once a member answers. It need not have a leader.

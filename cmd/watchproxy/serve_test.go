@@ -4,6 +4,8 @@ package main
 
 import (
 	"encoding/json"
+	"io"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -14,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/net/http2"
 
 	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/embedtest"
@@ -99,6 +102,50 @@ func TestTheMetricsAddressShowsWatchesAndReadiness(t *testing.T) {
 	}
 	refused := <-cli.Watch(ctx, "/another")
 	require.ErrorContains(t, refused.Err(), "too many watches")
+}
+
+func TestUnixSocketsServeOnBothSidesAndSIGHUPIsSurvived(t *testing.T) {
+	t.Parallel()
+	c, ctx := embedtest.Start(t), bounded(t)
+	dir, err := os.MkdirTemp("", "") //nolint:usetesting // a socket's path must be short
+	require.NoError(t, err)
+	defer os.RemoveAll(dir) //nolint:errcheck // it is temporary
+	abandoned, err := net.ListenUnix("unix", &net.UnixAddr{Name: dir + "/inner"})
+	require.NoError(t, err)
+	abandoned.SetUnlinkOnClose(false)
+	require.NoError(t, abandoned.Close())
+
+	inner := start(t, "--endpoints", c.Endpoints()[0], "--listen-addr", "unix://"+dir+"/inner")
+	outer := start(t, "--endpoints", "unix://"+dir+"/inner", "--enable-pprof")
+	require.Contains(t, refusal(t, terminal.BadArguments, "--endpoints", c.Endpoints()[0], "--listen-addr", "unix://"+dir+"/inner"), "in use")
+	require.NoError(t, inner.Process.Signal(syscall.SIGHUP))
+	cli, err := c.NewClient(embedtest.Via(outer.Listen))
+	require.NoError(t, err)
+	_, err = cli.Put(ctx, "/k", "v")
+	require.NoError(t, err)
+	for proxy, want := range map[*running]int{inner: http.StatusNotFound, outer: http.StatusOK} {
+		code, _ := proxy.get(t, "/debug/pprof/heap")
+		require.Equal(t, want, code)
+	}
+
+	require.NoError(t, inner.Process.Signal(syscall.SIGTERM))
+	code, log := inner.finish()
+	require.Zero(t, code, log)
+	require.NoFileExists(t, dir+"/inner")
+}
+
+func TestAClientThatAnswersNoPingIsDropped(t *testing.T) {
+	t.Parallel()
+	proxy := start(t, "--endpoints", mute(t), "--dial-timeout=0", "--grpc-keepalive-interval=1s", "--grpc-keepalive-timeout=10ms")
+	conn, err := net.Dial("tcp", proxy.Listen)
+	require.NoError(t, err)
+	defer conn.Close() //nolint:errcheck // the proxy has closed it
+	require.NoError(t, conn.SetDeadline(time.Now().Add(15*time.Second)))
+	_, err = io.WriteString(conn, http2.ClientPreface)
+	require.NoError(t, err)
+	require.NoError(t, http2.NewFramer(conn, nil).WriteSettings())
+	_, err = io.ReadAll(conn)
+	require.NoError(t, err)
 }
 
 // A call cannot show this, as the test binary gets the decompressor from etcd's server.

@@ -1,63 +1,106 @@
 package main
 
 import (
+	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
+	"strings"
+	"time"
 
-	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
+	"go.etcd.io/etcd/client/pkg/v3/tlsutil"
+	"go.uber.org/zap"
+
+	"github.com/watchstream/etcdwatch/cmd/watchproxy/internal/port"
 )
 
-// Certificates are read again for each handshake, as etcd does, so that they can be renewed in place.
+// recheckInterval is how long an open connection may outlive the revocation of its certificate.
+const recheckInterval = time.Second
 
-// upstreamTLS returns nil if the connection to etcd is to be plain.
-func (f *flags) upstreamTLS() (*tls.Config, error) {
-	cfg, err := terminal.ClientTLS(f.endpoints[0], f.caCert, f.cert, f.key)
+// serverTLS is how the proxy secures its clients' connections. It is nil if they are plain.
+type serverTLS struct {
+	pair        *reloaded[*tls.Certificate]
+	authorities *reloaded[*x509.CertPool]
+	revoked     *reloaded[revocations]
+	minVersion  uint16
+	suites      []uint16
+}
+
+func (f *flags) serverTLS(logger *zap.Logger) (*serverTLS, error) {
+	s := new(serverTLS)
+	var err error
+	if s.minVersion, err = tlsutil.GetTLSVersion(strings.ToUpper(f.tlsMinVersion)); err != nil {
+		return nil, errors.New("--tls-min-version takes TLS1.2 or TLS1.3")
+	}
+	if s.suites, err = cipherSuites(f.cipherSuites); err != nil {
+		return nil, fmt.Errorf("--listen-cipher-suites: %w: use Go's names, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256", err)
+	}
+	onlyTLS13 := s.minVersion == tls.VersionTLS13
 	switch {
-	case err != nil:
-		return nil, err
-	case cfg == nil && (f.caCert != "" || f.cert != ""):
-		return nil, errors.New("--cacert and --cert are for TLS, and --endpoints begins with http://")
-	case f.cert == "":
-		return cfg, nil
+	case onlyTLS13 && len(f.cipherSuites) > 0:
+		return nil, errors.New("--listen-cipher-suites has no effect with --tls-min-version TLS1.3, whose suites are fixed")
+	case f.certFile == "" && (onlyTLS13 || len(f.cipherSuites) > 0):
+		return nil, errors.New("--tls-min-version and --listen-cipher-suites need --cert-file and --key-file, or clients have no TLS at all")
+	case f.certFile == "":
+		return nil, nil
 	}
-	cfg.Certificates = nil
-	cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return f.upstreamCertificate() }
-	if _, err := f.upstreamCertificate(); err != nil {
+	if s.pair, err = load(logger, "--cert-file and --key-file", parsePair, f.certFile, f.keyFile); err != nil {
 		return nil, err
 	}
-	if f.trustedCAFile == "" && !f.shareCert && !f.allowCommonName {
-		return nil, errors.New("--cert would let anyone who can connect to the proxy reach etcd with that certificate: " +
-			"require clients' certificates with --trusted-ca-file, or pass --share-cert-with-anyone")
+	if f.trustedCAFile != "" {
+		if s.authorities, err = load(logger, "--trusted-ca-file", parseAuthorities, f.trustedCAFile); err != nil {
+			return nil, err
+		}
 	}
-	return cfg, nil
+	if f.crlFile != "" {
+		if s.revoked, err = load(logger, "--client-crl-file", parseRevocations, f.crlFile); err != nil {
+			return nil, err
+		}
+	}
+	return s, nil
 }
 
-// upstreamCertificate refuses a common name, since etcd takes that for the user of every call without a token.
-func (f *flags) upstreamCertificate() (*tls.Certificate, error) {
-	pair, err := terminal.ReadPair("--cert and --key", f.cert, f.key)
-	if err != nil {
-		return nil, err
+// cipherSuites returns those that HTTP/2 allows, if the list names none.
+func cipherSuites(list []string) ([]uint16, error) {
+	names := strings.Fields(strings.Join(list, " "))
+	if len(names) == 0 {
+		for _, suite := range tls.CipherSuites() {
+			if !strings.Contains(suite.Name, "_CBC_") {
+				names = append(names, suite.Name)
+			}
+		}
 	}
-	if name := pair.Leaf.Subject.CommonName; name != "" && !f.allowCommonName {
-		return nil, fmt.Errorf("--cert has the common name %q, so etcd would give every client of the proxy that user's permissions: "+
-			"use a certificate without one, or pass --allow-cert-common-name", name)
-	}
-	return pair, nil
+	return tlsutil.GetCipherSuites(names)
 }
 
-// serverTLS returns nil if clients are to connect without TLS.
-func (f *flags) serverTLS() (*tls.Config, error) {
-	read := func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
-		return terminal.ReadPair("--cert-file and --key-file", f.certFile, f.keyFile)
+// config is for one connection.
+func (s *serverTLS) config() *tls.Config {
+	cfg := &tls.Config{
+		Certificates: []tls.Certificate{*s.pair.current()},
+		MinVersion:   max(s.minVersion, tls.VersionTLS12), CipherSuites: s.suites,
 	}
-	if pair, err := read(nil); pair == nil {
-		return nil, err
+	if s.authorities != nil {
+		cfg.ClientAuth, cfg.ClientCAs = tls.RequireAndVerifyClientCert, s.authorities.current()
+		cfg.VerifyConnection = s.revoked.current().check
 	}
-	authorities, err := terminal.ReadAuthorities("--trusted-ca-file", f.trustedCAFile)
-	cfg := &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: read, ClientCAs: authorities}
-	if authorities != nil {
-		cfg.ClientAuth = tls.RequireAndVerifyClientCert
+	return cfg
+}
+
+// closeRevoked applies the revocation list to open connections until ctx ends, since a watch can keep
+// one open for months.
+func (s *serverTLS) closeRevoked(ctx context.Context, clients *port.Port) {
+	if s == nil || s.revoked == nil {
+		return
 	}
-	return cfg, err
+	ticker := time.NewTicker(recheckInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			clients.Recheck(s.revoked.current().check)
+		case <-ctx.Done():
+			return
+		}
+	}
 }

@@ -16,18 +16,19 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 
 	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 	"github.com/watchstream/etcdwatch/embedtest"
 )
 
 // selfSigned writes a certificate for loopback that is its own authority, with its key, to one file.
-func selfSigned(t *testing.T, file, commonName string) string {
+func selfSigned(t testing.TB, file, commonName string) string {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(t, err)
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: commonName, Organization: []string{"test"}}, NotAfter: time.Now().Add(time.Hour),
-		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, IsCA: true, BasicConstraintsValid: true,
+		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, DNSNames: []string{"localhost", "good.test"}, IsCA: true, BasicConstraintsValid: true,
 	}
 	cert, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	require.NoError(t, err)
@@ -63,12 +64,11 @@ func TestACertificateThatNamesAUserIsRefusedUnlessAllowed(t *testing.T) {
 	selfSigned(t, file, "")
 	f, err := parseFlags(append(args, "--share-cert-with-anyone"))
 	require.NoError(t, err)
-	earlier, err := f.upstreamTLS()
+	earlier, err := f.upstreamTLS(zap.NewNop())
 	require.NoError(t, err)
 
 	selfSigned(t, file, "root")
-	_, err = earlier.GetClientCertificate(nil)
-	require.ErrorContains(t, err, `common name "root"`, "a renewal is checked too")
+	require.Empty(t, earlier.pair.current().Leaf.Subject.CommonName, "a renewal is checked too")
 	require.Contains(t, refusal(t, terminal.BadArguments, append(args, "--share-cert-with-anyone")...), `common name "root"`)
 	start(t, append(args, "--allow-cert-common-name")...)
 }

@@ -24,6 +24,8 @@ func valueKind(flag *pflag.Flag) string {
 	switch flag.Value.Type() {
 	case "int", "int64":
 		return "a whole number"
+	case "size":
+		return "a whole number of bytes, or a size such as 64MiB or 1.5GB"
 	case "duration":
 		return "a duration such as 5s"
 	case "stringSlice":

@@ -10,11 +10,11 @@ import (
 // ClientTLS reads the files of --cacert, --cert and --key. It returns nil if the connection to
 // endpoint is to be plain.
 func ClientTLS(endpoint, caCert, cert, key string) (*tls.Config, error) {
-	authorities, err := ReadAuthorities("--cacert", caCert)
+	authorities, err := readAuthorities("--cacert", caCert)
 	if err != nil {
 		return nil, err
 	}
-	pair, err := ReadPair("--cert and --key", cert, key)
+	pair, err := readPair("--cert and --key", cert, key)
 	if err != nil {
 		return nil, err
 	}
@@ -28,8 +28,8 @@ func ClientTLS(endpoint, caCert, cert, key string) (*tls.Config, error) {
 	return cfg, nil
 }
 
-// ReadAuthorities returns nil if there is no file.
-func ReadAuthorities(flag, file string) (*x509.CertPool, error) {
+// readAuthorities returns nil if there is no file.
+func readAuthorities(flag, file string) (*x509.CertPool, error) {
 	if file == "" {
 		return nil, nil
 	}
@@ -44,8 +44,8 @@ func ReadAuthorities(flag, file string) (*x509.CertPool, error) {
 	return pool, nil
 }
 
-// ReadPair returns nil if there are no files.
-func ReadPair(flags, cert, key string) (*tls.Certificate, error) {
+// readPair returns nil if there are no files.
+func readPair(flags, cert, key string) (*tls.Certificate, error) {
 	if (cert == "") != (key == "") {
 		return nil, fmt.Errorf("%s go together, and only one was given", flags)
 	}
