@@ -6,7 +6,7 @@ APIDIFF := $(BIN)/apidiff-$(APIDIFF_VERSION)
 # The commit whose API every later one keeps.
 RELEASE := c21d3e0
 SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
-CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3
+CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3 $(BIN)/etcd3gw $(BIN)/kube-apiserver
 CONTRACT := ./watchstream/internal/tests/contract
 COMPARE := ./watchstream/internal/tests/compare
 # The tests of the contract that can run on any server, and so also through the proxy.
@@ -50,8 +50,9 @@ lint: $(LINT)
 compat: $(APIDIFF)
 	.ci/compat $(APIDIFF) $(RELEASE)
 
-bench:
+bench: $(BIN)/etcd-3.5 $(BIN)/kube-apiserver
 	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 90m ./watchstream/internal/tests/bench
+	INTEROP_BIN=$(BIN) go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -tags interop ./cmd/watchproxy
 
 stress:
 	go run ./cmd/stress

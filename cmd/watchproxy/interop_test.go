@@ -16,7 +16,7 @@ import (
 )
 
 // installed returns the path of something that make interop has installed.
-func installed(t *testing.T, name string) string {
+func installed(t testing.TB, name string) string {
 	dir := os.Getenv("INTEROP_BIN")
 	require.NotEmpty(t, dir, "run these tests with make interop")
 	return filepath.Join(dir, name)
@@ -60,6 +60,34 @@ func TestInteropEtcdctl(t *testing.T) {
 	for _, want := range strings.Split("PUT /k one PUT /k one /k two DELETE /k two /k  PUT /k three", " ") {
 		require.True(t, lines.Scan())
 		require.Equal(t, want, lines.Text())
+	}
+}
+
+// With authentication on, the proxy has to take /version and alarms from a member's own pages, which
+// embedtest does not serve.
+func TestInteropJSONGateway(t *testing.T) {
+	etcd := startMembers(t, freeAddresses(t, 2))[0]
+	proxy := start(t, "--endpoints", etcd.address)
+	python := exec.CommandContext(bounded(t), "/usr/bin/python3", "-B", "testdata/client.py", proxy.Listen)
+	python.Env = []string{"PYTHONPATH=" + installed(t, "etcd3gw")}
+	out, err := python.CombinedOutput()
+	require.NoError(t, err, string(out))
+	require.Equal(t, "passed\n", string(out))
+
+	direct, proxied := newJSONClient(t, etcd.address, nil), newJSONClient(t, proxy.Listen, nil)
+	direct.ok("/v3/auth/user/add", `{"name": "root", "password": "root"}`)
+	direct.ok("/v3/auth/user/grant", `{"user": "root", "role": "root"}`)
+	direct.ok("/v3/maintenance/alarm", `{"action": "ACTIVATE", "alarm": "NOSPACE", "memberID": 1}`)
+	for _, auth := range []bool{false, true} {
+		if auth {
+			direct.ok("/v3/auth/enable", "{}")
+		}
+		for _, path := range []string{"/version", "/health", "/health?exclude=NOSPACE"} {
+			wantCode, want := direct.ask(path, "")
+			code, got := proxied.ask(path, "")
+			require.JSONEq(t, want, got, "%s with authentication %t", path, auth)
+			require.Equal(t, wantCode, code)
+		}
 	}
 }
 
