@@ -26,10 +26,10 @@ type clusterFlags struct {
 }
 
 // register hides the flags for a scenario that takes them only to say why it cannot.
-func (c *clusterFlags) register(set *pflag.FlagSet, hidden bool) {
+func (c *clusterFlags) register(set *pflag.FlagSet, endpointsUsage string, hidden bool) {
 	c.set = set
 	t := &c.target
-	set.StringArrayVar(&c.endpoints, "endpoints", nil, "load the real cluster at this `list` of host:port")
+	set.StringArrayVar(&c.endpoints, "endpoints", nil, endpointsUsage)
 	set.StringVar(&t.CACert, "cacert", "", "verify the server with this CA `file`")
 	set.StringVar(&t.Cert, "cert", "", "client certificate `file`")
 	set.StringVar(&t.Key, "key", "", "client key `file`")

@@ -63,14 +63,9 @@ func newScenarioCommand(s scenario.Scenario) *cobra.Command {
 		Use:   s.Name,
 		Short: s.Summary,
 		Long:  s.Summary + ".",
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) > 0 {
-				return fmt.Errorf("%s takes only flags, and one scenario runs at a time: see stress %[1]s --help", s.Name)
-			}
-			return nil
-		},
+		Args:  onlyFlags,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := checkSwallowed(cmd.Flags()); err != nil {
+			if err := f.validate(cmd.Flags()); err != nil {
 				return err
 			}
 			session, err := f.session(cmd.Context(), s)
@@ -85,4 +80,11 @@ func newScenarioCommand(s scenario.Scenario) *cobra.Command {
 	}
 	f.register(cmd.Flags(), s)
 	return cmd
+}
+
+func onlyFlags(cmd *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return fmt.Errorf("%s takes only flags, and one scenario runs at a time: see stress %[1]s --help", cmd.Name())
+	}
+	return nil
 }

@@ -28,7 +28,7 @@ type flags struct {
 	parameters            result.Parameters
 	duration, hangTimeout time.Duration
 	client, transport     string
-	writeOut, report      string
+	output                output
 	cluster               clusterFlags
 
 	// limits holds a check for each flag that has any.
@@ -71,19 +71,25 @@ func (f *flags) register(set *pflag.FlagSet, s scenario.Scenario) {
 		transports = []string{both, string(result.InProcess), string(result.TCP)}
 	}
 	f.choice(set, &f.transport, "transport", "", transports, "way to the server")
-	f.choice(set, &f.writeOut, "write-out", "w", []string{"table", "json"}, "output format")
-	set.StringVar(&f.report, "report", "", "write an HTML page to `FILE`, or only its chart if FILE ends in .svg")
-	set.StringVar(&p.Prefix, "prefix", defaultPrefix, "prefix of every key written, which must hold no keys")
+	f.registerCommon(set, "prefix of every key written, which must hold no keys")
+	f.cluster.register(set, "load the real cluster at this `list` of host:port", s.NeedsEmbedded != "")
+}
+
+// registerCommon adds the flags that every scenario has.
+func (f *flags) registerCommon(set *pflag.FlagSet, prefixUsage string) {
+	p := &f.parameters
+	f.choice(set, &f.output.format, "write-out", "w", []string{"table", "json"}, "output format")
+	set.StringVar(&f.output.report, "report", "", "write an HTML page to `FILE`, or only its chart if FILE ends in .svg")
+	set.StringVar(&p.Prefix, "prefix", defaultPrefix, prefixUsage)
 	f.limits = append(f.limits, func() error {
 		if p.Prefix == "" || len(p.Prefix) > maxPrefixBytes || !utf8.ValidString(p.Prefix) {
 			return fmt.Errorf("--prefix must be 1 to %d bytes of UTF-8", maxPrefixBytes)
 		}
-		if set.Changed("report") && f.report == "" {
+		if set.Changed("report") && f.output.report == "" {
 			return errors.New("--report needs the name of a file")
 		}
 		return nil
 	})
-	f.cluster.register(set, s.NeedsEmbedded != "")
 }
 
 // size adds a flag for a number from 1 to most, unless its default is zero.
@@ -134,27 +140,34 @@ func (f *flags) choice(set *pflag.FlagSet, value *string, name, shorthand string
 	})
 }
 
-// session checks all that can be checked without a server.
-func (f *flags) session(ctx context.Context, s scenario.Scenario) (*session, error) {
+// validate checks each flag by itself.
+func (f *flags) validate(set *pflag.FlagSet) error {
+	if err := checkSwallowed(set); err != nil {
+		return err
+	}
 	for _, check := range f.limits {
 		if err := check(); err != nil {
-			return nil, err
+			return err
 		}
 	}
+	if f.output.report != "" {
+		if err := checkWritable(f.output.report); err != nil {
+			return fmt.Errorf("--report: %w", err)
+		}
+	}
+	return nil
+}
+
+// session checks all else that can be checked without a server.
+func (f *flags) session(ctx context.Context, s scenario.Scenario) (*session, error) {
 	ses := &session{
 		scenario:   s,
 		parameters: f.parameters,
 		clients:    selected(f.client, []result.Client{result.Stock, result.Watchstream}),
 		transports: selected(f.transport, s.Transports),
-		json:       f.writeOut == "json",
-		report:     f.report,
+		output:     f.output,
 	}
 	ses.parameters.Duration, ses.parameters.HangTimeout = result.InMillis(f.duration), result.InMillis(f.hangTimeout)
-	if f.report != "" {
-		if err := checkWritable(f.report); err != nil {
-			return nil, fmt.Errorf("--report: %w", err)
-		}
-	}
 	if !f.cluster.given() {
 		return ses, f.cluster.checkUnused()
 	}

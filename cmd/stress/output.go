@@ -34,29 +34,46 @@ func checkWritable(path string) error {
 	return f.Close()
 }
 
+// An output is where the results go.
+type output struct {
+	format string // of stdout
+	report string // a file, or empty
+}
+
 // publish prints the results and writes the report, each even if the other fails.
-func (s *session) publish(out result.Session) error {
-	var err error
-	if s.json {
-		err = report.JSON(os.Stdout, out)
-	} else {
-		// The library has looked at NO_COLOR, TERM and whether stdout is a terminal.
-		err = report.Table(color.Output, out, !color.NoColor)
+func (o output) publish(s result.Session) error {
+	printErr := o.print(s)
+	if o.report == "" {
+		return printErr
 	}
-	if s.report == "" {
+	if err := o.writeReport(s); err != nil {
 		return err
 	}
+	fmt.Fprintln(os.Stderr, "\nWrote", terminal.Printable(o.report))
+	return printErr
+}
+
+func (o output) isJSON() bool { return o.format == "json" }
+
+func (o output) print(s result.Session) error {
+	if o.isJSON() {
+		return report.JSON(os.Stdout, s)
+	}
+	// The library has looked at NO_COLOR, TERM and whether stdout is a terminal.
+	return report.Table(color.Output, s, !color.NoColor)
+}
+
+func (o output) writeReport(s result.Session) error {
 	render := report.Page
-	if strings.EqualFold(filepath.Ext(s.report), ".svg") {
+	if strings.EqualFold(filepath.Ext(o.report), ".svg") {
 		render = report.Chart
 	}
 	var page bytes.Buffer
-	if err := render(&page, out); err != nil {
+	if err := render(&page, s); err != nil {
 		return err
 	}
-	if err := os.WriteFile(s.report, page.Bytes(), 0o666); err != nil {
+	if err := os.WriteFile(o.report, page.Bytes(), 0o666); err != nil {
 		return fmt.Errorf("--report: %w", err)
 	}
-	fmt.Fprintln(os.Stderr, "\nWrote", terminal.Printable(s.report))
-	return err
+	return nil
 }

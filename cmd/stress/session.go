@@ -24,8 +24,7 @@ type session struct {
 	clients    []result.Client
 	transports []result.Transport
 	target     *target.Config // nil for an embedded server
-	json       bool
-	report     string
+	output     output
 }
 
 func (s *session) run(ctx context.Context) error {
@@ -45,7 +44,7 @@ func (s *session) run(ctx context.Context) error {
 	}
 	verdict := s.judge(out.Runs)
 	out.Passed = verdict == nil
-	if err := s.publish(out); err != nil {
+	if err := s.output.publish(out); err != nil {
 		return terminal.Exit(terminal.Failed, err)
 	}
 	return verdict

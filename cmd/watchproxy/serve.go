@@ -64,7 +64,7 @@ func (f *flags) serve(ctx context.Context, logger *zap.Logger) error {
 	if err != nil {
 		return err
 	}
-	clients, err := listen("--listen-addr", f.listenAddr, f.certFile != "")
+	clients, err := terminal.Listen("--listen-addr", f.listenAddr, f.certFile != "")
 	if err != nil {
 		return err
 	}
@@ -78,7 +78,7 @@ func (f *flags) serve(ctx context.Context, logger *zap.Logger) error {
 	failed := func(err error) { fail(terminal.Exit(terminal.Failed, err)) }
 	serving := []zap.Field{zap.Stringer("listen-addr", clients.Addr()), zap.Strings("endpoints", f.endpoints), zap.String("version", ownVersion())}
 	if f.metricsAddr != "" {
-		l, err := listen("--metrics-addr", f.metricsAddr, false)
+		l, err := terminal.Listen("--metrics-addr", f.metricsAddr, false)
 		if err != nil {
 			return err
 		}

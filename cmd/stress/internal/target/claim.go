@@ -9,14 +9,10 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/status"
 )
 
-// leaseSeconds is how long the keys outlive a stress that could not clean up.
-const leaseSeconds = 60
+// LeaseSeconds is how long the keys outlive a stress that could not clean up.
+const LeaseSeconds = 60
 
 // ErrPrefix is wrapped by the errors that another --prefix would mend.
 var ErrPrefix = errors.New("choose another --prefix")
@@ -37,9 +33,11 @@ type Claim struct {
 
 // Acquire connects, logs in and claims prefix. The caller releases the claim.
 func Acquire(ctx context.Context, config Config, prefix string) (*Claim, error) {
-	if err := reach(ctx, config); err != nil {
+	anonymous, err := config.Connect(ctx)
+	if err != nil {
 		return nil, fmt.Errorf("cannot connect to %s: %w", strings.Join(config.Endpoints, ","), err)
 	}
+	_ = anonymous.Close()
 	client, err := logIn(ctx, config)
 	if err != nil {
 		return nil, fmt.Errorf("cannot log in as %q: %w", config.User, err)
@@ -65,52 +63,10 @@ func logIn(ctx context.Context, config Config) (*clientv3.Client, error) {
 	return config.newClient(life)
 }
 
-// reach makes a call that does not wait for a connection. etcd's own calls do,
-// and then report only their deadline and not what went wrong.
-func reach(ctx context.Context, config Config) error {
-	ctx, cancel := context.WithTimeout(ctx, config.DialTimeout)
-	defer cancel()
-	bare := Config{Endpoints: config.Endpoints, CACert: config.CACert, Cert: config.Cert, Key: config.Key}
-	client, err := bare.NewClient()
-	if err != nil {
-		return err
-	}
-	defer func() { _ = client.Close() }()
-	health := grpc_health_v1.NewHealthClient(client.ActiveConnection())
-	_, err = health.Check(ctx, &grpc_health_v1.HealthCheckRequest{}, grpc.WaitForReady(false))
-	switch s := status.Convert(err); {
-	case err != nil && ctx.Err() != nil:
-		return fmt.Errorf("no answer within --dial-timeout (%v)", config.DialTimeout)
-	case s.Code() != codes.Unavailable:
-		return nil
-	default:
-		return errors.New(connectionFault(s.Message(), bare))
-	}
-}
-
-// connectionFault takes the cause out of gRPC's wrapping, and adds a hint where
-// the cause says little.
-func connectionFault(message string, config Config) string {
-	if _, cause, ok := strings.Cut(message, `desc = "`); ok {
-		message = strings.ReplaceAll(strings.TrimSuffix(cause, `"`), `\"`, `"`)
-	}
-	message = strings.TrimPrefix(message, "transport: ")
-	message = strings.TrimPrefix(message, "Error while dialing: ")
-	tlsConfig, _ := config.TLS() // the client was made with it
-	switch hungUp := strings.Contains(message, "server preface") || strings.Contains(message, "write tcp"); {
-	case hungUp && tlsConfig == nil:
-		return message + " (if the server uses TLS, give --cacert or https://)"
-	case hungUp && config.Cert == "":
-		return message + " (if the server wants a client certificate, give --cert and --key)"
-	default:
-		return message
-	}
-}
-
 func (c *Claim) take(ctx context.Context, prefix string) error {
 	ctx, cancel := context.WithTimeout(ctx, c.config.CommandTimeout)
 	defer cancel()
-	lease, err := c.client.Grant(ctx, leaseSeconds)
+	lease, err := c.client.Grant(ctx, LeaseSeconds)
 	if err != nil {
 		return err
 	}
@@ -159,7 +115,7 @@ func (c *Claim) Release() error {
 	ctx, cancel := context.WithTimeout(context.Background(), c.config.CommandTimeout)
 	defer cancel()
 	if _, err := c.client.Revoke(ctx, c.Lease); err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
-		return fmt.Errorf("could not remove the keys, which will expire within %d s: %w", leaseSeconds, err)
+		return fmt.Errorf("could not remove the keys, which will expire within %d s: %w", LeaseSeconds, err)
 	}
 	return nil
 }
