@@ -21,7 +21,8 @@ Exit status: 0 if watchstream passed (with --client stock, if stock did), 1 if n
 const examples = `  stress                                  the cancel storm, on an embedded etcd
   stress --report storm.html              the same, with charts to pass on
   stress chaos --seed 42 --duration 1m
-  stress --endpoints staging:2379 --cacert ca.pem --user alice`
+  stress --endpoints staging:2379 --cacert ca.pem --user alice
+  stress check --endpoints a:2379,b:2379  do watches work right now? (safe on production)`
 
 // newRootCommand returns the default scenario's command, with all scenarios under it.
 func newRootCommand() *cobra.Command {
@@ -43,10 +44,13 @@ func newRootCommand() *cobra.Command {
 		".LocalFlags.FlagUsages ", ".LocalFlags.FlagUsagesWrapped 100 ",
 	).Replace(root.UsageTemplate()))
 
-	var names []string
 	for _, s := range scenario.All {
 		root.AddCommand(newScenarioCommand(s))
-		names = append(names, s.Name)
+	}
+	root.AddCommand(newCheckCommand())
+	var names []string
+	for _, cmd := range root.Commands() {
+		names = append(names, cmd.Name())
 	}
 	root.Args = func(_ *cobra.Command, args []string) error {
 		if len(args) > 0 {

@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
-	"github.com/watchstream/etcdwatch/cmd/stress/internal/scenario"
 )
 
 func TestABadArgumentGetsOneLineThatNamesIt(t *testing.T) {
@@ -45,6 +44,11 @@ func TestABadArgumentGetsOneLineThatNamesIt(t *testing.T) {
 		"--endpoints HOST --dial-timeout 0": "must be positive",
 		"--endpoints a:secret@HOST":         "cannot hold credentials",
 		"--endpoints \x1b[2JHOST":           "endpoint 1 is not host:port",
+
+		"check --cluster":           "--cluster needs --endpoints",
+		"check --every 1ms":         "--every must be from 1s to 1h",
+		"check --metrics-addr HOST": "--metrics-addr needs --every",
+		"check --endpoints HOST --every 1s --metrics-addr HOST": "--metrics-addr: listen",
 
 		"--endpoints HOST --transport inprocess":              "needs the embedded server",
 		"--endpoints HOST --user a:secret --password secret2": "not in both",
@@ -107,8 +111,8 @@ func TestHelpFitsTheTerminalAndTheManualHasEveryFlag(t *testing.T) {
 	t.Parallel()
 	manual, err := os.ReadFile("../../docs/stress.md")
 	require.NoError(t, err)
-	for _, s := range scenario.All {
-		for line := range strings.Lines(stress(t, 0, s.Name, "--help").stdout.String()) {
+	for _, cmd := range newRootCommand().Commands() {
+		for line := range strings.Lines(stress(t, 0, cmd.Name(), "--help").stdout.String()) {
 			require.LessOrEqual(t, len(line), 101, line)
 			if words := strings.Fields(line); len(words) > 0 && strings.HasPrefix(words[0], "--") {
 				require.True(t, strings.Contains(string(manual), "`"+words[0]), "the manual lacks %s", words[0])

@@ -27,14 +27,19 @@ type session struct {
 	output     output
 }
 
-func (s *session) run(ctx context.Context) error {
-	out := result.Session{
-		Scenario:    s.scenario.Name,
-		Description: s.scenario.Describe(s.parameters),
+// newResults returns those of a session that starts now.
+func newResults(name, description string, parameters result.Parameters) result.Session {
+	return result.Session{
+		Scenario:    name,
+		Description: description,
 		Started:     time.Now().UTC().Truncate(time.Second),
-		Parameters:  s.parameters,
+		Parameters:  parameters,
 		Versions:    versions(),
 	}
+}
+
+func (s *session) run(ctx context.Context) error {
+	out := newResults(s.scenario.Name, s.scenario.Describe(s.parameters), s.parameters)
 	err := s.measure(ctx, &out)
 	if ctx.Err() != nil {
 		return errInterrupted

@@ -43,12 +43,18 @@ type view struct {
 
 // Page writes s as one HTML page that refers to nothing else.
 func Page(w io.Writer, s result.Session) error {
+	if s.Check != nil {
+		return templates.ExecuteTemplate(w, "check.tmpl", newCheckView(s))
+	}
 	return templates.ExecuteTemplate(w, "page.tmpl", view{Session: s, Panels: panels(s.Runs)})
 }
 
 // Chart writes the page's panels as one SVG image, with a background of its own
 // so that it is legible on any page.
 func Chart(w io.Writer, s result.Session) error {
+	if s.Check != nil {
+		return templates.ExecuteTemplate(w, "check chart", newCheckView(s).Chart())
+	}
 	const margin, heading, perRow = 10, 34, 2
 	v := view{Session: s, Panels: panels(s.Runs), Width: perRow*panelWidth + 2*margin}
 	for i := range v.Panels {

@@ -33,12 +33,25 @@ func Table(w io.Writer, s result.Session, colour bool) error {
 		return c.Sprint(text)
 	}
 	var b strings.Builder
+	if s.Check != nil {
+		writeCheck(&b, s, paint)
+	} else {
+		writeRuns(&b, s, paint)
+	}
+	_, err := io.WriteString(w, b.String())
+	return err
+}
+
+// A painter colours text, if colour is wanted.
+type painter func(text string, attributes ...color.Attribute) string
+
+func writeRuns(b *strings.Builder, s result.Session, paint painter) {
 	b.WriteString(Paragraph("", s.Scenario+": "+s.Description) + Paragraph("", setting(s)) + "\n")
 	writeRows := writeProbeRows
 	if isFleet(s) {
 		writeRows = writeFleetRows
 	}
-	writeRows(&b, s.Runs, func(run result.Run) string {
+	writeRows(b, s.Runs, func(run result.Run) string {
 		v := verdictOf(run)
 		return paint(v.short, v.hue, color.Bold)
 	})
@@ -58,11 +71,9 @@ func Table(w io.Writer, s result.Session, colour bool) error {
 			b.WriteString("  Goroutines that wait in watch code:\n")
 		}
 		for _, g := range run.Goroutines {
-			fmt.Fprintf(&b, "  %7s %s  %-36s %-15s %s\n", result.Number(g.Count), g.Side, g.Function, g.Location, "in "+g.WaitsIn)
+			fmt.Fprintf(b, "  %7s %s  %-36s %-15s %s\n", result.Number(g.Count), g.Side, g.Function, g.Location, "in "+g.WaitsIn)
 		}
 	}
-	_, err := io.WriteString(w, b.String())
-	return err
 }
 
 func writeProbeRows(w *strings.Builder, runs []result.Run, verdict func(result.Run) string) {

@@ -20,15 +20,26 @@ type verdict struct {
 }
 
 func verdictOf(run result.Run) verdict {
-	word := strings.ToUpper(string(run.Verdict))
-	switch {
-	case run.Verdict != result.Pass:
-		return verdict{word, color.FgRed, word, string(run.Verdict), "#cf222e"}
-	case len(run.Silences) > 0:
-		return verdict{word + "*", color.FgYellow, word + ", but silent", "silent", "#9a6700"}
-	default:
-		return verdict{word, color.FgGreen, word, string(run.Verdict), "#1a7f37"}
+	if run.Verdict == result.Pass && len(run.Silences) > 0 {
+		return qualifiedPass("silent")
 	}
+	return look(run.Verdict)
+}
+
+func look(v result.Verdict) verdict {
+	word := strings.ToUpper(string(v))
+	switch v {
+	case result.Pass:
+		return verdict{word, color.FgGreen, word, string(v), "#1a7f37"}
+	case result.Skipped:
+		return verdict{word, color.Faint, word, "aside", "#57606a"}
+	default:
+		return verdict{word, color.FgRed, word, string(v), "#cf222e"}
+	}
+}
+
+func qualifiedPass(but string) verdict {
+	return verdict{"PASS*", color.FgYellow, "PASS, but " + but, "silent", "#9a6700"}
 }
 
 // remarks are a run's notes, after a sentence on its silences if it has any.

@@ -41,8 +41,10 @@ type Session struct {
 	Started     time.Time  `json:"started"`
 	Parameters  Parameters `json:"parameters"`
 	Versions    Versions   `json:"versions"`
-	Runs        []Run      `json:"runs"`
-	// Passed is whether every run of the deciding client passed.
+	Runs        []Run      `json:"runs,omitempty"`
+	// Check takes the place of runs in "stress check".
+	Check *Check `json:"check,omitempty"`
+	// Passed is whether every run of the deciding client passed, or the check did.
 	Passed bool `json:"passed"`
 }
 
@@ -56,7 +58,7 @@ type Parameters struct {
 	MiB         int      `json:"mib,omitempty"`
 	Seed        int      `json:"seed,omitempty"`
 	Duration    Millis   `json:"duration_ms,omitempty"`
-	HangTimeout Millis   `json:"hang_timeout_ms"`
+	HangTimeout Millis   `json:"hang_timeout_ms,omitempty"`
 	Endpoints   []string `json:"endpoints,omitempty"`
 	Prefix      string   `json:"prefix"`
 	// SharedPrefix is set if watchstream serves all of a run's watches from one on the server.

@@ -40,7 +40,7 @@ func TestTheManualDocumentsEveryJSONField(t *testing.T) {
 	var visit func(reflect.Type)
 	visit = func(typ reflect.Type) {
 		switch {
-		case typ.Kind() == reflect.Slice:
+		case typ.Kind() == reflect.Slice, typ.Kind() == reflect.Pointer:
 			visit(typ.Elem())
 		case typ.Kind() == reflect.Struct && typ != reflect.TypeFor[time.Time]():
 			for field := range typ.Fields() {

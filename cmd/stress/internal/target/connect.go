@@ -25,6 +25,7 @@ type ConnectError struct {
 func (e *ConnectError) Error() string { return e.reason }
 
 // Connect returns a client that has reached an endpoint and has not logged in, or a [*ConnectError].
+// The client repeats no call.
 //
 // It makes a call that does not wait for a connection. etcd's own calls do, and then
 // report only their deadline and not what went wrong.
@@ -34,7 +35,7 @@ func (c Config) Connect(ctx context.Context, opts ...grpc.DialOption) (*clientv3
 	if err != nil {
 		return nil, &ConnectError{Certificate: true, reason: err.Error()}
 	}
-	client, err := bare.NewClient(opts...)
+	client, err := bare.NewClient(append([]grpc.DialOption{grpc.WithUnaryInterceptor(callOnce)}, opts...)...)
 	if err != nil {
 		return nil, &ConnectError{reason: err.Error()}
 	}
@@ -54,6 +55,11 @@ func (c Config) Connect(ctx context.Context, opts ...grpc.DialOption) (*clientv3
 	}
 	_ = client.Close()
 	return nil, err
+}
+
+// callOnce replaces etcd's interceptor, which would send a call with an outdated token a hundred times.
+func callOnce(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	return invoke(ctx, method, req, reply, conn, opts...)
 }
 
 // connectionFault takes the cause out of gRPC's wrapping, and adds a hint where
