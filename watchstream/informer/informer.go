@@ -21,7 +21,8 @@ type Informer mirror.Mirror
 func (inf *Informer) mirror() *mirror.Mirror { return (*mirror.Mirror)(inf) }
 
 // New starts an informer on the keys that begin with prefix, or on all keys if
-// it is empty. It returns at once; reads wait for the first list.
+// it is empty. For one key alone, pass [WithSingleKey]. It returns at once; reads
+// wait for the first list.
 //
 // The informer keeps the KV and the Watcher that cli has at this call, and
 // passes ctx's values with its requests. It runs until Stop is called, ctx ends
@@ -43,6 +44,9 @@ func start(ctx context.Context, cli *clientv3.Client, prefix string, d mirror.De
 	}
 	if err := applyOptions(&cfg, opts); err != nil {
 		return nil, err
+	}
+	if cfg.SingleKey && prefix == "" {
+		return nil, errors.New("informer: WithSingleKey needs a key, and etcd has none that is empty")
 	}
 	return (*Informer)(mirror.Start(ctx, cli, prefix, mirror.Config(cfg))), nil
 }

@@ -32,6 +32,15 @@ func WithLogger(log *zap.Logger) Option {
 	}
 }
 
+// WithSingleKey makes the informer follow only the key that it is given, and
+// not the longer ones that begin with it. The user needs permission for no other.
+func WithSingleKey() Option {
+	return func(c *config) error {
+		c.SingleKey = true
+		return nil
+	}
+}
+
 // WithPageSize limits the keys in one page of a list. By default pages grow to
 // about 8 MiB, because etcd counts all the remaining keys for every page.
 func WithPageSize(keys int) Option {

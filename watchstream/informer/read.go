@@ -23,7 +23,10 @@ func (inf *Informer) Get(ctx context.Context, key string, opts ...ReadOption) (K
 
 // snapshotFor returns a snapshot in which to look up key.
 func (inf *Informer) snapshotFor(ctx context.Context, key string, opts []ReadOption) (*Snapshot, error) {
-	if prefix := inf.mirror().Prefix(); !strings.HasPrefix(key, prefix) {
+	switch prefix := inf.mirror().Prefix(); {
+	case inf.mirror().SingleKey() && key != prefix:
+		return nil, fmt.Errorf("%w: the informer follows only %q, not %q", ErrOutsidePrefix, prefix, key)
+	case !strings.HasPrefix(key, prefix):
 		return nil, fmt.Errorf("%w: %q does not begin with %q", ErrOutsidePrefix, key, prefix)
 	}
 	return inf.Snapshot(ctx, opts...)

@@ -14,6 +14,8 @@ type Config struct {
 	// Backlog is roughly how many bytes of updates may wait for one subscriber before a
 	// difference replaces them.
 	Backlog int
+	// SingleKey narrows the prefix to the one key that equals it.
+	SingleKey bool
 	// MaxPage limits the keys in one page of a list. Zero leaves the size of a page to its bytes.
 	MaxPage int64
 	// Heartbeat is the longest time between two reads of etcd. Jitter shortens it by up to half.

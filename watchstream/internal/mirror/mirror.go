@@ -70,6 +70,9 @@ func (m *Mirror) stopWithClient(open context.Context) {
 	}
 }
 
+// SingleKey reports whether m copies only the key that equals its prefix.
+func (m *Mirror) SingleKey() bool { return m.config.SingleKey }
+
 // Prefix returns the prefix that m copies.
 func (m *Mirror) Prefix() string { return m.remote.prefix }
 

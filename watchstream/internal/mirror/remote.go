@@ -47,6 +47,9 @@ type remote struct {
 
 func newRemote(cli *clientv3.Client, prefix string, config *Config, m *monitor) *remote {
 	all := clientv3.OpGet(prefix, clientv3.WithPrefix())
+	if config.SingleKey {
+		all = clientv3.OpGet(prefix, clientv3.WithRange(wire.OnlyKey(prefix)))
+	}
 	return &remote{
 		kv:      cli.KV,
 		watcher: cli.Watcher,

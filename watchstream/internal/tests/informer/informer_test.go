@@ -46,6 +46,33 @@ func TestPagesArePinnedToOneRevisionAndTheWatchContinuesFromIt(t *testing.T) {
 	})
 }
 
+func TestAnInformerOnASingleKeyTakesAndNeedsNoLongerOne(t *testing.T) {
+	onBothWatchers(t, func(t *testing.T, kind watcherKind) {
+		const key = prefix + "config"
+		cluster := embedtest.Start(t, embedtest.WithAuth())
+		f := newFixture(t, cluster)
+		require.NoError(t, cluster.AddUser(f.ctx, "app", "secret", "elsewhere/"))
+		_, err := cluster.Client().RoleGrantPermission(f.ctx, "app", key, "", clientv3.PermissionType(clientv3.PermRead))
+		require.NoError(t, err)
+		f.write(put("config", "1"), put("config.bak", "0"))
+
+		cli := f.client(kind, embedtest.AsUser("app", "secret"))
+		inf, err := informer.New(f.ctx, cli, key, informer.WithSingleKey())
+		require.NoError(t, err)
+		sub := f.subscribe(f.synced(inf))
+		sub.expect("added config=1")
+		f.write(put("config\x00", "0"), put("config.bak", "1"))
+		require.Equal(t, []string{"config=1"}, pairsOf(f.read(inf).All()))
+		f.write(del("config"), del("config.bak"))
+		sub.expect("deleted config=1")
+
+		_, _, err = inf.Get(f.ctx, key+".bak")
+		require.ErrorIs(t, err, informer.ErrOutsidePrefix)
+		_, err = informer.New(f.ctx, cli, "", informer.WithSingleKey())
+		require.ErrorContains(t, err, "needs a key")
+	})
+}
+
 func smallMessages(cfg *clientv3.Config) { cfg.MaxCallRecvMsgSize, cfg.MaxCallSendMsgSize = 5000, 5000 }
 
 // largePuts fit smallMessages one by one, but not together.
