@@ -40,10 +40,13 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
-// play runs this process as etcd, or as a proxy of the given kind in front of the given endpoint.
+// play runs this process as etcd, as a cluster, or as a proxy of the given kind in front of the given endpoint.
 func play(part string) error {
 	if kind, endpoint, ok := strings.Cut(part, " "); ok {
 		return serveProxy(route(kind), endpoint)
+	}
+	if part == "cluster" {
+		return serveCluster()
 	}
 	return serveEtcd()
 }
