@@ -133,9 +133,6 @@ type placement struct {
 
 type placementKey struct{}
 
-// noConnection is an ID that no pool gets to.
-const noConnection = ^health.ID(0)
-
 func (p *placement) in(ctx context.Context) context.Context {
 	return context.WithValue(ctx, placementKey{}, p)
 }

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 )
 
 // maxReconnectDelay takes the place of gRPC's two minutes. With gRPC's jitter it comes to 3.6 s.
@@ -40,8 +41,9 @@ func Connect(cfg clientv3.Config, config Config) (*clientv3.Client, *Client, err
 	calls.conn.Store(conn)
 	m.logTo(cmp.Or(config.Logger, cli.GetLogger()))
 	if m.pool.Load() == nil {
-		m.goroutines.Go(func() { // any call introduces the balancer, and this one is not sent
-			_, _ = healthpb.NewHealthClient(conn).Check((&placement{calls: calls, on: noConnection}).in(m.ctx), nil, oneAttempt()...)
+		m.goroutines.Go(func() { // any call introduces the balancer
+			ctx := metadata.AppendToOutgoingContext((&placement{calls: calls}).in(m.ctx), CheckKey, "1")
+			_, _ = healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{}, oneAttempt()...)
 		})
 	}
 

@@ -24,7 +24,7 @@ const (
 	// maxRenewers is how many streams one keep-alive call may use.
 	maxRenewers = 16
 	// maxUnanswered is how many requests a caller may have unanswered or unread before sending blocks.
-	maxUnanswered = 1 << 20
+	maxUnanswered = 1 << 16
 )
 
 // keepAlive is a LeaseKeepAlive call that spreads its renewals over as many streams as it takes.

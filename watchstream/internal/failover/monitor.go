@@ -42,8 +42,9 @@ type monitor struct {
 	nextTurn time.Time
 
 	// Only the monitor's goroutine uses these. logged has the endpoints that were reported as unwell.
-	health *health.Health
-	logged map[string]bool
+	health    *health.Health
+	logged    map[string]bool
+	connected bool
 }
 
 // view is the outcome of a step. It never changes.
@@ -171,7 +172,10 @@ func (m *monitor) step(elapsed time.Duration) time.Duration {
 		s.passAdvice()
 	}
 	m.auditor.step(seats, v)
-	m.logChanges(v.survey)
+	m.connected = m.connected || len(v.conns) > 0
+	if m.connected { // until then, the caller's own calls report the failure
+		m.logChanges(v.survey)
+	}
 	return plan.Next
 }
 
