@@ -14,9 +14,10 @@ import (
 // from members that are silent, have no leader or stay behind. Closing the client closes
 // the Watcher.
 //
-// Within 5 s of such a fault, new calls and lease keep-alives go to other members, and reads in flight
-// are repeated there. A write, lock or campaign in flight is never ended or sent twice: as with the
-// stock client, it waits for its member or its context. If no member is well, calls go to all of them.
+// Within half a second of such a fault, new calls go to other members. Reads, logins and lease renewals
+// in flight are also sent there, and the first good answer wins. A write, lock or campaign in flight is
+// never ended or sent twice: as with the stock client, it waits for its member or its context. If no
+// member is well, calls go to all of them.
 //
 // The client has a gRPC balancer of its own, which takes the place of any service config
 // in cfg.DialOptions.

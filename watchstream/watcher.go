@@ -20,17 +20,18 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-// Watcher is a [clientv3.Watcher]. It is safe for concurrent use, and holds no
-// goroutine or stream while it has no watch.
+// Watcher is a [clientv3.Watcher]. It is safe for concurrent use. Ten seconds after its last
+// watch it holds no goroutine, stream or connection of its own.
 type Watcher core.Watcher
 
 func (w *Watcher) core() *core.Watcher { return (*core.Watcher)(w) }
 
 var _ clientv3.Watcher = (*Watcher)(nil)
 
-// New returns a Watcher that uses cli's connection, TLS, credentials, message limits
-// and logger. It dials nothing and leaves cli as it is: assign the result to
-// cli.Watcher, and only then wrap it, with namespace.NewWatcher for example.
+// New returns a Watcher that uses cli's endpoints, TLS, credentials, dial options, message limits
+// and logger. While it has watches it keeps a connection of its own to each endpoint. It leaves
+// cli as it is: assign the result to cli.Watcher, and only then wrap it, with
+// namespace.NewWatcher for example.
 //
 // Only watches are kept away from unwell members. Where you make the client yourself,
 // prefer [NewClient], which does that for every call.

@@ -34,7 +34,7 @@ var all = []metric{
 		func(s watchstream.Stats) int { return s.StalledStreams }),
 	gauge("members", "Members or proxies that the client's endpoints lead to.",
 		func(s watchstream.Stats) int { return s.Members }),
-	gauge("unwell_members", "Members that are unreachable, silent, without a leader, behind the others, or learners.",
+	gauge("unwell_members", "Members that are unreachable, silent, without a leader, behind the others, defragmenting, of another cluster, or learners.",
 		func(s watchstream.Stats) int { return s.UnwellMembers }),
 	gauge("queued_requests", "Creates and cancels that wait to be sent.",
 		func(s watchstream.Stats) int { return s.QueueDepth }),
