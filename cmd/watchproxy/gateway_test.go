@@ -136,7 +136,8 @@ func TestJSONHasThePermissionsAndLimitsOfGRPC(t *testing.T) {
 		require.Contains(t, answer, want)
 		require.Equal(t, wantCode, code, answer)
 	}
-	refused("/v3/kv/put", putK, http.StatusBadRequest, "user name is empty")
+	refused("/v3/kv/put", putK, http.StatusBadRequest, `{"error":"etcdserver: user name is empty","code":3,"message":"etcdserver: user name is empty"}`)
+	refused("/v3/watch", "]", http.StatusBadRequest, `{"error":{"code":3,"grpc_code":3,"http_code":400,"message":"malformed`)
 	require.Contains(t, client.watch(strings.NewReader(watchK))(), "user name is empty")
 	client.ok("/health", "")
 

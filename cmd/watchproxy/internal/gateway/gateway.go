@@ -104,13 +104,3 @@ func refuseBrowsers(next http.Handler) http.Handler {
 		next.ServeHTTP(w, r)
 	})
 }
-
-// refusal is what the generated handlers answer for a call that failed.
-type refusal struct {
-	Code    codes.Code `json:"code"`
-	Message string     `json:"message"`
-}
-
-func refuse(w http.ResponseWriter, why *status.Status) {
-	writeJSON(w, runtime.HTTPStatusFromCode(why.Code()), refusal{why.Code(), why.Message()})
-}
