@@ -106,6 +106,14 @@ func (e *Engine) owes(sub *Subscriber) bool {
 	return sub.owed || sub.progressCall < e.audienceOf(sub).lastCall
 }
 
+// mayOwe reports whether a subscriber of f may be owed a notice. It is exact for a feed of one subscriber,
+// as most are, so that a request for one audience posts nothing to the feeds of the others.
+func (e *Engine) mayOwe(f *feed) bool {
+	first := f.subscribers.Front()
+	alone := first != nil && f.subscribers.After(first) == nil && f.outbox == nil && !f.isPrefix()
+	return !alone || e.owes(first)
+}
+
 // askAgain arranges progress for a subscriber that could not be given it when it came.
 func (e *Engine) askAgain() {
 	for _, s := range e.streams {
@@ -231,7 +239,7 @@ func (s *Stream) applyProgress(src *source, h wire.Header, round uint64) {
 	}
 	src.advance(h.Revision)
 	f.cursor = max(f.cursor, h.Revision)
-	if round > 0 && !f.unused() {
+	if round > 0 && !f.unused() && e.mayOwe(f) {
 		e.post(f, news{kind: answer, header: h, round: round, holds: s})
 	}
 	s.settle(src)
