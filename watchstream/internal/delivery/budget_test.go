@@ -88,3 +88,14 @@ func TestOverBudgetTwinsShareTheFirstWholeRevisionsOfALargeBatch(t *testing.T) {
 		})
 	})
 }
+
+func TestAnIdleWatchThatTakesOneLargeEventOfABatchIsResumedForTheRest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, 1, 2)
+		r.offer(r.watches[0], 0) // which spends the budget
+		w := r.watches[1]
+		r.locked(func() { require.Equal(t, 1, w.deliver(r.nextBatch(2, minPart))) })
+		w.take(1)
+		require.Equal(t, 1, w.resumes)
+	})
+}

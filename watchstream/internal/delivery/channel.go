@@ -88,14 +88,16 @@ func (c *Channel) Deliver(w Watch, b *batch.Batch, from int) (taken int) {
 			room = 0
 		}
 		r := fit(b, from, room)
-		c.push(w, r)
 		taken = r.events()
+		if from+taken == len(b.Events) {
+			c.push(w, r)
+			return taken
+		}
+		c.enqueue(w, r) // even one event, because it is the queue's draining that resumes the watch
 	}
-	if from+taken < len(b.Events) {
-		c.backlog.refused = true
-		h.paused.add(c.backlog)
-		h.reporter.Report(report.Change{State: report.Paused, Key: w.Key()})
-	}
+	c.backlog.refused = true
+	h.paused.add(c.backlog)
+	h.reporter.Report(report.Change{State: report.Paused, Key: w.Key()})
 	return taken
 }
 
@@ -168,6 +170,7 @@ func (c *Channel) Unread() Unread {
 	return c.backlog.measure(c.backlog.hub.now())
 }
 
+// push has r sent after all that came before it.
 func (c *Channel) push(w Watch, r Reference) {
 	// A backlog would take longer to set up than one event takes to copy, and would nearly always be
 	// freed at once. Larger responses need one, so that their copies keep to the budget.
@@ -176,6 +179,11 @@ func (c *Channel) push(w Watch, r Reference) {
 		w.Hub().assign(turn{channel: c, watch: w, batch: r.Batch, from: r.From})
 		return
 	}
+	c.enqueue(w, r)
+}
+
+// enqueue is push by way of the backlog.
+func (c *Channel) enqueue(w Watch, r Reference) {
 	b := c.backlogFor(w)
 	b.push(unlabelled{}, r)
 	b.schedule()
