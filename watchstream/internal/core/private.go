@@ -25,7 +25,7 @@ type privateKey struct{}
 // WithPrivateProgress returns a context for one watch and its progress requests. Those requests send a
 // notice to that watch alone, which lets informers share a stream without waking each other. The notice
 // always follows the events that it covers: a server that cannot promise so is not asked. etcd's own
-// Watcher ignores the context.
+// Watcher ignores the context, and so does this one unless it has outgoing gRPC metadata.
 func WithPrivateProgress(ctx context.Context) context.Context {
 	return context.WithValue(ctx, privateKey{}, new(privateSlot))
 }

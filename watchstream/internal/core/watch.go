@@ -18,7 +18,8 @@ type watch struct {
 	channel                 delivery.Channel
 	engine                  *engine.Engine
 	scope                   *scope
-	// call is nil once the Watch call has been allowed to return.
+	// call is nil once the Watch call has been allowed to return. The engine calls Open at most once,
+	// and never after End or a cancel, so Open can rely on it.
 	call *call
 }
 

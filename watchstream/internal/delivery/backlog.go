@@ -109,8 +109,8 @@ func (b *backlog) extent(r Reference) int {
 	return batch.FirstAfter(events, events[r.From].Kv.ModRevision)
 }
 
-// sent notes that t is in the channel, and reports whether the caller has more to send. If not, the
-// caller must not use the backlog again.
+// sent notes that t is in the channel, or was discarded because that is cancelled. It reports whether
+// the caller has more to send. If not, the caller must not use the backlog again.
 func (b *backlog) sent(t transfer) (hasMore bool) {
 	switch {
 	case !t.queued:
@@ -144,7 +144,8 @@ func (b *backlog) drop() {
 	b.release(r)
 }
 
-// drained is called when the last of the queue has been sent.
+// drained is called when the last of the queue has been sent. If it resumes the watch, the engine may
+// deliver to any channel before it returns.
 func (b *backlog) drained() {
 	h, w, refused := b.hub, b.watch, b.refused
 	h.paused.forget(b)

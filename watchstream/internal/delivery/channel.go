@@ -34,7 +34,7 @@ type Channel struct {
 	// backlog is nil while the consumer keeps up.
 	backlog *backlog
 	state   channelState
-	// cancelled has whoever serves the channel next close it.
+	// cancelled is set by Close. If a response is on its way then, its sender closes ch.
 	cancelled bool
 }
 
@@ -44,8 +44,8 @@ type channelState uint8
 const (
 	idle        channelState = iota // nobody: everything has been read
 	unconfirmed                     // nobody: the queue is empty, and the Go channel may have been read
-	copying                         // a copier, with which it has a turn
-	blocked                         // its own goroutine, which waits for the consumer
+	copying                         // a copier or the caller of Flush, with which it has a turn
+	blocked                         // its own goroutine, which may have to wait for the consumer
 )
 
 // Ended returns a closed channel that holds err, unless that is nil.
@@ -132,7 +132,7 @@ func (c *Channel) Checkpoint(w Watch, h wire.Header) {
 	}
 }
 
-// End has the backlog followed by a response that says why the watch ended, and the channel closed.
+// End queues a last response, which says why the watch ended. The channel is closed once that is sent.
 func (c *Channel) End(w Watch, e engine.Ending) {
 	b := c.backlogFor(w)
 	b.hub.paused.forget(b)

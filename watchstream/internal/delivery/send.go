@@ -15,7 +15,8 @@ import (
 //     watch waits for no other goroutine.
 //   - Copiers, up to one for each core, serve the rest. So a write to a key with a million watches holds
 //     up no other key.
-//   - A channel that is full gets a goroutine of its own, until its queue is empty.
+//   - A channel that is full, or has more to send than the one response that Flush gave it, gets a
+//     goroutine of its own until its queue is empty.
 //
 // Only one of them has a channel at any time, which keeps its responses in order.
 
@@ -118,7 +119,7 @@ func (h *Hub) serve(turns *collection.FIFO[turn], transfers []transfer, more fun
 
 	for _, t := range transfers {
 		switch c := t.channel; {
-		case t.stop != nil:
+		case t.stop != nil: // the channel now belongs to its own goroutine
 		case c.backlog == nil && !c.cancelled && len(c.ch) == 0: // a consumer was waiting, which is the usual case
 			c.state = idle
 		default:
