@@ -30,15 +30,15 @@ func (s *stream) Advise(a route.Advice) {
 	if s.ctx.Err() != nil {
 		return
 	}
-	a.Move = a.Move && a.Attempt == s.opening.Attempt
+	a.Move = a.Move && a.Attempt == s.opening.Attempt // advice on an earlier attempt is out of date
 	s.reportTrouble(a)
 	switch {
 	case !a.Move:
-	case !s.connected && s.giveUp != nil:
-		s.giveUp(errBetterMember)
-	case a.Trouble != nil && !s.moved:
+	case !s.connected && s.endAttempt != nil:
+		s.endAttempt(errBetterMember)
+	case a.Trouble != nil && !s.moved: // a move without trouble only evens out load, and is not reported
 		s.moved = true
-		s.reconnect(a.Trouble)
+		s.noteReconnect(a.Trouble)
 	}
 	s.inEngine.Advise(a)
 }

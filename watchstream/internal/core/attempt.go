@@ -17,15 +17,16 @@ import (
 const (
 	// sendGrace is how long to wait, after Send has failed, for Recv to return the real reason.
 	sendGrace = time.Second
-	// maxHold is how long the catch-up stream's receiver waits for a consumer to make room, before it
-	// pauses that watch again. If a wait was in vain, it does not wait at all for the next 4*maxHold.
-	maxHold = 50 * time.Millisecond
+	// maxRoomWait is how long the catch-up stream's receiver waits for a consumer to make room, before it
+	// lets a refill be paused once more. If a wait was in vain, it does not wait at all for the next 4*maxRoomWait.
+	maxRoomWait = 50 * time.Millisecond
 )
 
 // attempt opens a gRPC stream after delay, serves it, and returns what ended it.
 //
-// The stream has a receiver, which waits for nothing but Recv, and a sender, which alone calls Send.
-// Neither ever waits for the other, so a server that stops reading until it has been read cannot
+// The stream has a receiver, which alone calls Recv, and a sender, which alone calls Send. The receiver
+// also does the engine's work for each response, and on the catch-up stream may briefly wait for a consumer.
+// But neither ever waits for the other, so a server that stops reading until it has been read cannot
 // deadlock them.
 //
 // Opening has no time limit of its own. etcd keeps working on a login even after the client has given
@@ -41,7 +42,7 @@ func (s *stream) attempt(delay time.Duration) (opened bool, err error) {
 	var opening route.Opening
 	s.locked(func() {
 		s.opening.Attempt++
-		opening, s.giveUp = s.opening, cancel
+		opening, s.endAttempt = s.opening, cancel
 	})
 	link, err := s.seat.Open(ctx, opening)
 	if opened = err == nil; opened {
@@ -61,28 +62,28 @@ func (s *stream) attempt(delay time.Duration) (opened bool, err error) {
 }
 
 func (s *stream) receive(from pb.Watch_WatchClient) error {
-	var nextHold time.Time
+	var nextWait time.Time
 	for {
 		resp, err := from.Recv()
 		if err != nil {
 			return err
 		}
-		if s.offer(resp, false) {
+		if s.giveToEngine(resp, false) {
 			continue
 		}
-		if time.Now().After(nextHold) && s.hold(resp) {
+		if time.Now().After(nextWait) && s.awaitRoom(resp) {
 			continue
 		}
-		s.offer(resp, true)
-		if time.Now().After(nextHold) {
-			nextHold = time.Now().Add(4 * maxHold)
+		s.giveToEngine(resp, true)
+		if time.Now().After(nextWait) {
+			nextWait = time.Now().Add(4 * maxRoomWait)
 		}
 	}
 }
 
-// offer gives resp to the engine and reports true. If resp would pause a watch that is catching up,
-// and force is not set, it reports false instead.
-func (s *stream) offer(resp *pb.WatchResponse, force bool) bool {
+// giveToEngine reports whether the engine took resp. Unless force is set, resp is kept back if it
+// would pause a watch that is catching up.
+func (s *stream) giveToEngine(resp *pb.WatchResponse, force bool) bool {
 	s.pool.mu.Lock()
 	defer s.pool.mu.Unlock()
 	s.finishJobs()
@@ -93,11 +94,11 @@ func (s *stream) offer(resp *pb.WatchResponse, force bool) bool {
 	return true
 }
 
-// hold gives a consumer that is catching up a moment to make room for resp.
-func (s *stream) hold(resp *pb.WatchResponse) bool {
-	for deadline := time.Now().Add(maxHold); time.Now().Before(deadline); {
+// awaitRoom gives a consumer that is catching up a moment to make room for resp.
+func (s *stream) awaitRoom(resp *pb.WatchResponse) bool {
+	for deadline := time.Now().Add(maxRoomWait); time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
-		if s.offer(resp, false) {
+		if s.giveToEngine(resp, false) {
 			return true
 		}
 	}

@@ -31,10 +31,10 @@ type stream struct {
 	// The pool's mutex guards the rest.
 	inEngine *engine.Stream
 	opening  route.Opening
-	// giveUp ends the present attempt. It is nil before the first.
-	giveUp    context.CancelCauseFunc
-	addr      string
-	connected bool
+	// endAttempt ends the present attempt. It is nil before the first.
+	endAttempt context.CancelCauseFunc
+	addr       string
+	connected  bool
 	// stalled is set while it counts as that. moved is set once its watches have been told to leave a fault.
 	stalled, moved bool
 	// reconnecting is set if it takes the place of a stream that was given up, or has failed an attempt.
@@ -134,11 +134,13 @@ func (s *stream) run(delay time.Duration) {
 	defer s.locked(s.finishJobs)
 	for s.ctx.Err() == nil {
 		opened, err := s.attempt(delay)
-		switch {
-		case s.ctx.Err() != nil:
-		case errors.Is(err, errBetterMember) || s.survives(err, opened):
+		if s.ctx.Err() != nil {
+			return
+		}
+		retry := s.handleError(err, opened)
+		if retry {
 			s.locked(func() { delay = s.disconnect(err) })
-		default:
+		} else {
 			s.locked(func() { s.inEngine.Fail(wire.StreamError(err, wire.ErrClusterChanged)) })
 		}
 	}
@@ -152,8 +154,12 @@ func (s *stream) finishJobs() {
 	}
 }
 
-// survives reports whether another attempt, or another stream, is worth making after err.
-func (s *stream) survives(err error, opened bool) bool {
+// handleError takes the error that has ended an attempt, and ends any watch that caused it. It reports
+// whether another attempt, or another stream, is worth making.
+func (s *stream) handleError(err error, opened bool) (retry bool) {
+	if errors.Is(err, errBetterMember) {
+		return true
+	}
 	if wire.FromLearner(err) {
 		s.learners++
 		return !s.seat.OnlyLearners(s.learners)
@@ -175,7 +181,7 @@ func (s *stream) disconnect(cause error) (delay time.Duration) {
 		return 0
 	}
 	if !s.moved {
-		s.reconnect(cause)
+		s.noteReconnect(cause)
 	}
 	s.inEngine.Disconnect()
 	if s.connected || errors.Is(cause, errBetterMember) {
@@ -184,8 +190,8 @@ func (s *stream) disconnect(cause error) (delay time.Duration) {
 	return s.group.retryDelay()
 }
 
-// reconnect records that the stream's watches are to go on through another gRPC stream.
-func (s *stream) reconnect(cause error) {
+// noteReconnect records that the stream's watches are to go on through another gRPC stream.
+func (s *stream) noteReconnect(cause error) {
 	s.pool.counters.Reconnects++
 	if s.connected || !(s.reconnecting || s.stalled) { // attempts that keep failing are reported once
 		s.report(report.Reconnecting, cause)

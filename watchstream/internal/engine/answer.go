@@ -82,8 +82,8 @@ func (s *Stream) createEach(waiting []*source) {
 
 // askFromCursor replaces src, now that the stream has shown how far behind its feed is.
 func (s *Stream) askFromCursor(src *source) {
-	if src.feed.start == fresh {
-		src.feed.start = measured
+	if src.feed.placement == fresh {
+		src.feed.placement = measured
 	}
 	s.engine.replace(src)
 }
@@ -177,8 +177,8 @@ func (s *Stream) watch(src *source, c *create, h wire.Header) {
 	} else if e.progressCalls > 0 {
 		s.askAgain() // for subscribers that had no source when progress was asked for
 	}
-	if s.role != catchUp && f.start != refill {
-		f.start = current
+	if s.role != catchUp && f.placement != refill {
+		f.placement = current
 	}
 	if src.fromPresent || h.Revision > 0 { // or else only an event can show that it is synced
 		src.advance(src.cursor)

@@ -12,6 +12,11 @@
 // paused or is part of a shared prefix. A source starts at or below its feed's cursor, and the feed
 // drops what is at or below that cursor. So it does not matter which source brings an event first.
 //
+// A source is synced once it has fetched all history up to its creation. A refill is the feed of a paused
+// subscriber that goes on. A probe is a create request that every server refuses, sent for the sake of
+// the answer: that shows that the stream works, and has the store's revision. An era is the time between
+// two restores of the cluster.
+//
 // # How an event reaches a sink
 //
 // [Stream.Receive] finds the source by its id, and posts the events that are new to its feed as news in
@@ -22,8 +27,11 @@
 //
 // Every stream has a role, such as live, catch-up or leaving (stream.go). Whenever something happens to
 // a feed's sources, Engine.place compares them with those roles (place.go). It adds a source where the
-// feed belongs, and drops the old one once the new one is synced. A reconnect, a failover, the end of a
-// catch-up, an expired token and a standby are all that one step.
+// feed belongs, and drops the old one once the new one is proven, which mostly means synced. A
+// reconnect, a failover, the end of a catch-up, an expired token and a standby are all that one step.
+//
+// If the new source fails, the feed stays with the old one. A stream that does not work is given a
+// minute to recover (tick.go).
 //
 // # Locking
 //

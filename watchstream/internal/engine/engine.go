@@ -109,7 +109,7 @@ func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision 
 		f.attach(sub)
 		e.begin(f)
 	}
-	e.flush()
+	e.finishCall()
 }
 
 // Cancel removes sub, and does not tell its sink. It does nothing if sub has ended.
@@ -128,7 +128,7 @@ func (e *Engine) Cancel(sub *Subscriber) {
 	}
 	e.move(sub, nil)
 	e.count(-1)
-	e.flush()
+	e.finishCall()
 }
 
 func (e *Engine) count(watches int) {
@@ -136,14 +136,14 @@ func (e *Engine) count(watches int) {
 	e.config.Counters.Watches += watches
 }
 
-// flush is the last step of every exported method.
-func (e *Engine) flush() {
+// finishCall is the last step of every exported method.
+func (e *Engine) finishCall() {
 	e.tidy()
 	e.config.Jobs.runNew()
 }
 
-// tidy acts on what the last step has changed. It resumes paused feeds, opens the streams that are
-// missing, closes those that have no use, and wakes the senders that have work.
+// tidy acts on what the last step has changed. It resumes paused feeds, closes the streams that have
+// no use, wakes the senders that have work, and opens a standby if one is missing.
 func (e *Engine) tidy() {
 	e.admitRefills()
 	for i := len(e.streams) - 1; i >= 0; i-- {

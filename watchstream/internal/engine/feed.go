@@ -21,19 +21,19 @@ type feed struct {
 	// prefix is set on the feed of a shared prefix, and on each of its parts.
 	prefix *sharedPrefix
 
-	size  int32 // the number of its subscribers, or of those of its parts
-	state feedState
-	start feedStart
+	size      int32 // the number of its subscribers, or of those of its parts
+	state     feedState
+	placement placement
 	// era is that of the timeline which its cursor belongs to.
 	era uint16
 	// opened is set once a server has permitted it.
 	opened bool
 	// joinable is set while it is in Engine.unsent.
 	joinable bool
-	// refused is set if a second source has failed, and no other is to be tried until a stream's review.
-	refused bool
-	// holdsSlot is set on a refill until its first batch: see maxRefills.
-	holdsSlot bool
+	// noSecondSource is set if a second source has failed, and no other is to be tried until a stream's review.
+	noSecondSource bool
+	// hasSlot is set on a refill until its first batch: see maxRefills.
+	hasSlot bool
 	// largeEvents is set on a paused feed whose refill is worth asking for in fragments.
 	largeEvents bool
 	// restarts counts how often in a row it was restarted near the present: see [Stream.maySkip].
@@ -52,13 +52,14 @@ const (
 	gone              // it has no subscriber left
 )
 
-// feedStart says how a feed's next source is to be created.
-type feedStart uint8
+// placement is what is known of where a feed belongs. It decides how its next source is created.
+type placement uint8
 
 const (
-	// A fresh feed may join another, or wait for a probe to show how far behind it is.
-	fresh feedStart = iota
-	// A measured feed has tried that. It gets its own watcher, on the stream that its cursor suits.
+	// A fresh feed has had no answer yet. It may join another, or wait for a probe to show how far
+	// behind it is.
+	fresh placement = iota
+	// A measured feed has had that answer, and could not join. It gets its own watcher, on the stream that its cursor suits.
 	measured
 	// A refill continues after a pause, on the catch-up stream.
 	refill

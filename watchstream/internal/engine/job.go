@@ -25,8 +25,8 @@ type Jobs struct {
 	// A call first runs the jobs that it has made itself. So an event for one watch does not wait
 	// behind an event for a million.
 	new, waiting collection.FIFO[queuedJob]
-	// spare is an empty outbox, which saves most events an allocation.
-	spare *outbox
+	// emptyOutbox is the last that was used, which saves most events an allocation.
+	emptyOutbox *outbox
 }
 
 func (e *Engine) schedule(j job) { e.config.Jobs.new.Push(queuedJob{j, e}) }
@@ -74,7 +74,7 @@ type pass struct {
 }
 
 func (s *Stream) forEachSource(visit func(*source), finish func()) {
-	s.jobs++
+	s.unfinished++
 	s.engine.schedule(&pass{stream: s, walk: s.sent.Walk(), visit: visit, finish: finish})
 }
 
@@ -83,7 +83,7 @@ func (p *pass) step(*Engine) (more bool) {
 		p.visit(src)
 		return true
 	}
-	p.stream.jobs--
+	p.stream.unfinished--
 	if p.finish != nil {
 		p.finish()
 	}
@@ -94,7 +94,7 @@ func (p *pass) step(*Engine) (more bool) {
 type eviction struct{ stream *Stream }
 
 func (s *Stream) evictUnsent() {
-	s.jobs++
+	s.unfinished++
 	s.engine.schedule(eviction{s})
 }
 
@@ -104,10 +104,10 @@ func (ev eviction) step(*Engine) (more bool) {
 		s.giveUp(src)
 		return true
 	}
-	s.jobs--
+	s.unfinished--
 	return false
 }
 
 // Busy reports whether a job is under way that the stream's next response must not overtake. The
 // driver then calls [Jobs.Work] until it is done. That is a wait for the CPU, never for a consumer.
-func (s *Stream) Busy() bool { return s.jobs > 0 }
+func (s *Stream) Busy() bool { return s.unfinished > 0 }

@@ -100,7 +100,7 @@ func TestAnEventForOneWatchOvertakesAnEventForMany(t *testing.T) {
 	require.Empty(t, twins[crowd-1].got)
 }
 
-func TestEventsThatWaitForManyTwinsAreJoinedIntoOneBatch(t *testing.T) {
+func TestEventsThatWaitForManyTwinsAreCombinedIntoOneBatch(t *testing.T) {
 	r := newRig(t)
 	twins := r.subscribeTwins()
 	r.serve()

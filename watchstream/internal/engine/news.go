@@ -10,8 +10,8 @@ type news struct {
 	kind newsKind
 	// reaches is the feed's cursor when the news was posted.
 	reaches int64
-	// holds, if not nil, is a stream that takes no response until the news has been told.
-	holds *Stream
+	// delays, if not nil, is a stream that takes no response until the news has been told.
+	delays *Stream
 
 	// Which of the rest is set depends on the kind.
 	header  wire.Header

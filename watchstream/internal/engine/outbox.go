@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// maxJoinedEvents is how many events that wait in an outbox are joined into one batch.
-	maxJoinedEvents = 1000
+	// maxCombinedEvents is how many events that wait in an outbox are combined into one batch.
+	maxCombinedEvents = 1000
 	// maxQueuedNews is how much news may wait in an outbox before the stream that brings more waits too.
 	maxQueuedNews = 4
 )
@@ -21,26 +21,23 @@ type outbox struct {
 	queue collection.FIFO[news]
 	// told is the revision up to which all subscribers have been given every event.
 	told int64
-	turn
+	telling
 }
 
-// turn is how far the first item in an outbox has got.
-type turn struct {
+// telling is how far the first item in an outbox has got.
+type telling struct {
 	begun bool
 	// next is the subscriber to tell next.
 	next *Subscriber
 	// lowest is the lowest position of a subscriber that an ending has spared.
 	lowest int64
-	prefixTurn
+	prefixTelling
 }
 
 // post adds n to the outbox of f.
 func (e *Engine) post(f *feed, n news) {
 	if f.outbox == nil {
-		o := e.config.Jobs.spare
-		if e.config.Jobs.spare = nil; o == nil {
-			o = new(outbox)
-		}
+		o := e.config.Jobs.takeOutbox()
 		o.told = f.told()
 		f.outbox = o
 		e.schedule(f)
@@ -49,23 +46,32 @@ func (e *Engine) post(f *feed, n news) {
 		f.cursor = max(f.cursor, n.batch.Header.Revision)
 	}
 	n.reaches = f.cursor
-	if f.outbox.join(n) {
+	if combined := f.outbox.combine(n); combined {
 		return
 	}
-	if n.holds != nil {
-		n.holds.jobs++
+	if n.delays != nil {
+		n.delays.unfinished++
 	}
 	f.outbox.queue.Push(n)
 }
 
-// join adds the events of n to the last item, if that is events too and has not been begun. So a feed
+func (js *Jobs) takeOutbox() *outbox {
+	o := js.emptyOutbox
+	if o == nil {
+		return new(outbox)
+	}
+	js.emptyOutbox = nil
+	return o
+}
+
+// combine adds the events of n to the last item, if that is events too and has not been begun. So a feed
 // with very many subscribers gets fewer and larger batches when it is busy, and does not fall behind.
-func (o *outbox) join(n news) (joined bool) {
+func (o *outbox) combine(n news) (combined bool) {
 	if n.kind != events || o.queue.Len() < 2 {
 		return false
 	}
 	last := o.queue.Back()
-	if last.kind != events || len(last.batch.Events)+len(n.batch.Events) > maxJoinedEvents {
+	if last.kind != events || len(last.batch.Events)+len(n.batch.Events) > maxCombinedEvents {
 		return false
 	}
 	all := slices.Concat(last.batch.Events, n.batch.Events)
@@ -80,7 +86,7 @@ func (f *feed) step(e *Engine) (more bool) {
 		return false // the feed that adopts it has done the job
 	}
 	if !o.begun {
-		o.turn = turn{begun: true, next: f.subscribers.Front(), lowest: math.MaxInt64}
+		o.telling = telling{begun: true, next: f.subscribers.Front(), lowest: math.MaxInt64}
 	}
 	var done bool
 	switch n := o.queue.Front(); {
@@ -110,14 +116,14 @@ func (e *Engine) tellNextSubscriber(f *feed, n news) (done bool) {
 func (e *Engine) finishNews(f *feed) {
 	o := f.outbox
 	n, lowest := o.queue.Pop(), o.lowest
-	o.told, o.turn = n.reaches, turn{}
-	if n.holds != nil {
-		n.holds.jobs--
+	o.told, o.telling = n.reaches, telling{}
+	if n.delays != nil {
+		n.delays.unfinished--
 	}
 	if o.queue.Len() > 0 {
 		return
 	}
-	f.outbox, e.config.Jobs.spare = nil, o
+	f.outbox, e.config.Jobs.emptyOutbox = nil, o
 	if n.kind == ended { // which is always the last item, as the feed has no source to bring more
 		f.state, f.cursor = active, lowest
 		e.place(f)

@@ -42,7 +42,7 @@ func (e *Engine) pause(sub *Subscriber, b *batch.Batch) {
 	e.countPaused(+1)
 	e.config.Counters.Pauses++
 	e.move(sub, &feed{
-		spec: sub.feed.spec, cursor: sub.position(), era: sub.feed.era, state: paused, start: refill, opened: true,
+		spec: sub.feed.spec, cursor: sub.position(), era: sub.feed.era, state: paused, placement: refill, opened: true,
 		largeEvents: wire.Size(sample...) >= len(sample)*minFragmentedEvent,
 	})
 }
@@ -65,7 +65,7 @@ func (e *Engine) Resume(sub *Subscriber) (wasPaused bool) {
 	} else if e.owes(sub) {
 		e.askAgain()
 	}
-	e.flush()
+	e.finishCall()
 	return wasPaused
 }
 
@@ -110,7 +110,7 @@ func (p *pauses) step(e *Engine) (more bool) {
 	default:
 		e.countPaused(-1)
 		p.slots++
-		f.state, f.holdsSlot = active, true
+		f.state, f.hasSlot = active, true
 		e.begin(f)
 	}
 	return true
@@ -119,8 +119,8 @@ func (p *pauses) step(e *Engine) (more bool) {
 // freeSlot stops f counting against maxRefills. It is called when a feed gets its first batch, and when
 // it is removed. One of the two happens to every refill, because the batch that was refused is still to come.
 func (e *Engine) freeSlot(f *feed) {
-	if f.holdsSlot {
-		f.holdsSlot = false
+	if f.hasSlot {
+		f.hasSlot = false
 		e.pauses.slots--
 	}
 }
@@ -133,7 +133,7 @@ func (s *Stream) WouldPause(r *pb.WatchResponse) bool {
 		return false
 	}
 	src := s.byID.Get(r.WatchId)
-	if src == nil || src.state != watching || src.feed.start != refill || src.feed.subscribers.Empty() {
+	if src == nil || src.state != watching || src.feed.placement != refill || src.feed.subscribers.Empty() {
 		return false
 	}
 	return src.feed.subscribers.Front().sink.Full() && !s.holdsUpOpening()

@@ -30,7 +30,7 @@ func (e *Engine) place(f *feed) {
 		e.addFirstSource(f)
 	}
 	if only := f.sources[0]; only != nil && f.sources[1] == nil && e.allowsSecondSource(f) {
-		if s := e.secondStream(only); s != nil {
+		if s := e.obtainSecondStream(only); s != nil {
 			s.addSource(f)
 		}
 	}
@@ -41,8 +41,8 @@ func (e *Engine) addFirstSource(f *feed) {
 		e.end(f, Ending{Err: errNoCursor}, everyone)
 		return
 	}
-	f.refused = false
-	e.homeFor(f).addSource(f)
+	f.noSecondSource = false
+	e.obtainHome(f).addSource(f)
 }
 
 // belongs reports whether src is on a stream where it can stay.
@@ -70,7 +70,7 @@ func (f *feed) surplusSource() *source {
 	switch {
 	case newer == nil:
 	case !older.belongs() && !newer.belongs():
-		if newer.proven() && (!older.proven() || newer.cursor >= older.cursor) || newer.works() && !older.works() {
+		if newer.outdoes(older) {
 			return older
 		}
 		return newer
@@ -84,41 +84,49 @@ func (f *feed) surplusSource() *source {
 	return nil
 }
 
+func (src *source) outdoes(other *source) bool {
+	if src.proven() {
+		return !other.proven() || src.cursor >= other.cursor
+	}
+	return src.works() && !other.works()
+}
+
 // allowsSecondSource reports false if it is known that a second source of f would fail.
 func (e *Engine) allowsSecondSource(f *feed) bool {
 	resumable := e.timeline.keeps(f.cursor) || !f.opened
-	return resumable && !f.refused && e.mayRenewToken()
+	return resumable && !f.noSecondSource && e.mayRenewToken()
 }
 
-// secondStream returns the stream on which the feed of src needs another source, or nil.
-func (e *Engine) secondStream(src *source) *Stream {
+// obtainSecondStream returns the stream on which the feed of src needs another source, and opens it if
+// need be. It returns nil if the feed needs none now.
+func (e *Engine) obtainSecondStream(src *source) *Stream {
 	f, s := src.feed, src.stream
 	switch {
 	case s.role == standby:
 		return e.streamIn(live)
-	case s.role == live && f.start == current:
+	case s.role == live && f.placement == current:
 		return e.streamIn(standby)
 	case src.belongs():
 		return nil
 	case s.failing || s.role == closed || src.state != watching:
-		return e.homeFor(f)
+		return e.obtainHome(f)
 	case s.role == catchUp && e.streamIn(live) == nil:
 		return nil // this stream is about to become the live one: see [Stream.tidy]
 	// There is no hurry. Wait until the new source would have next to no history to fetch.
 	case s.server.TrueRevisions && src.synced && src.cursor >= s.head-maxLiveGap:
-		return e.homeFor(f)
+		return e.obtainHome(f)
 	default:
 		s.progress.need = due
 		return nil
 	}
 }
 
-// homeFor returns the stream that new sources of f belong on, and opens it if need be.
+// obtainHome returns the stream that new sources of f belong on, and opens it if need be.
 //
 // etcd sends a stream's responses one after another, and answers no progress request while one of its
 // watchers is catching up. So a feed with history to fetch goes to the catch-up stream. Each new
 // stream can cost a login, so one that is free changes its role instead.
-func (e *Engine) homeFor(f *feed) *Stream {
+func (e *Engine) obtainHome(f *feed) *Stream {
 	wanted, other := live, catchUp
 	if e.isBehind(f) {
 		wanted, other = catchUp, live
@@ -136,10 +144,10 @@ func (e *Engine) homeFor(f *feed) *Stream {
 // isBehind reports whether f belongs on the catch-up stream. Nothing does on a server that takes one
 // create at a time, where coming back would be slow.
 func (e *Engine) isBehind(f *feed) bool {
-	if !e.server.OrderedCreates || f.start == current {
+	if !e.server.OrderedCreates || f.placement == current {
 		return false
 	}
-	return f.start == refill || (f.cursor >= 0 && f.cursor < e.timeline.Revision-maxLiveGap)
+	return f.placement == refill || (f.cursor >= 0 && f.cursor < e.timeline.Revision-maxLiveGap)
 }
 
 // replace drops src, and gives its feed another source if it needs one.
@@ -160,7 +168,7 @@ func (e *Engine) sourceFailed(f *feed, why Ending, upTo int64) {
 	if why.CompactRevision != 0 {
 		e.timeline.oldestKept = max(e.timeline.oldestKept, upTo+1)
 	} else {
-		f.refused = true
+		f.noSecondSource = true
 		other.stream.reviewLater()
 	}
 	e.place(f)

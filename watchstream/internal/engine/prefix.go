@@ -56,10 +56,10 @@ func (s *Stream) prefixSourceFor(f *feed) *source {
 		if (s.role != live && s.role != standby) || !e.mayRenewToken() {
 			return nil
 		}
-		whole := &feed{spec: prefix, cursor: now, start: measured, era: e.timeline.era}
+		whole := &feed{spec: prefix, cursor: now, placement: measured, era: e.timeline.era}
 		whole.prefix = &sharedPrefix{feed: whole}
 		src := s.addSource(whole)
-		s.offer(src)
+		s.makeShared(src)
 		return src
 	}
 	return nil
@@ -104,8 +104,8 @@ func (f *feed) leavePrefix() {
 	f.state, f.prefix, f.cursor = active, nil, max(f.cursor, whole.told())
 }
 
-// prefixTurn is how far the first item in the outbox of a shared prefix has got.
-type prefixTurn struct {
+// prefixTelling is how far the first item in the outbox of a shared prefix has got.
+type prefixTelling struct {
 	// lastPart is the spec of the part that was told last, or nil.
 	lastPart *wire.Spec
 	// sorted counts the events that have been sorted into shares. receivers has the parts that have yet
@@ -117,7 +117,7 @@ type prefixTurn struct {
 
 // tellNextPart takes one step in passing n on to the parts of whole.
 func (e *Engine) tellNextPart(whole *feed, n news) (done bool) {
-	t := &whole.outbox.prefixTurn
+	t := &whole.outbox.prefixTelling
 	if n.kind == events {
 		return e.splitNext(whole, n.batch)
 	}
@@ -130,7 +130,7 @@ func (e *Engine) tellNextPart(whole *feed, n news) (done bool) {
 	case n.kind == ended:
 		// What ended the prefix may not apply to the part. So it gets its own answer from the server.
 		f.leavePrefix()
-		f.start = measured
+		f.placement = measured
 		e.place(f)
 	case n.kind != checkpoint || f.spec.ProgressNotify:
 		f.cursor = max(f.cursor, n.reaches)
@@ -141,7 +141,7 @@ func (e *Engine) tellNextPart(whole *feed, n news) (done bool) {
 
 // splitNext finds the parts that want one more event of b. Once all are sorted, it posts one part its share.
 func (e *Engine) splitNext(whole *feed, b *batch.Batch) (done bool) {
-	t := &whole.outbox.prefixTurn
+	t := &whole.outbox.prefixTelling
 	if t.sorted < len(b.Events) {
 		t.sort(&whole.prefix.parts, b.Events[t.sorted])
 	} else {
@@ -155,7 +155,7 @@ func (e *Engine) splitNext(whole *feed, b *batch.Batch) (done bool) {
 	return t.sorted == len(b.Events) && len(t.receivers) == 0
 }
 
-func (t *prefixTurn) sort(parts *index, ev *mvccpb.Event) {
+func (t *prefixTelling) sort(parts *index, ev *mvccpb.Event) {
 	t.sorted++
 	parts.root.holding(string(ev.Kv.Key), func(f *feed) {
 		if f.spec.Filters(ev) {

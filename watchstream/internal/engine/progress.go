@@ -93,7 +93,7 @@ func (e *Engine) RequestProgress(a *Audience) uint64 {
 			s.beginRound()
 		}
 	}
-	e.flush()
+	e.finishCall()
 	return e.progressCalls
 }
 
@@ -240,7 +240,7 @@ func (s *Stream) applyProgress(src *source, h wire.Header, round uint64) {
 	src.advance(h.Revision)
 	f.cursor = max(f.cursor, h.Revision)
 	if round > 0 && !f.unused() && e.mayOwe(f) {
-		e.post(f, news{kind: answer, header: h, round: round, holds: s})
+		e.post(f, news{kind: answer, header: h, round: round, delays: s})
 	}
 	s.settle(src)
 	if src.feed != nil {

@@ -25,7 +25,7 @@ func (s *Stream) Receive(r *pb.WatchResponse) {
 		s.dispatch(r, h)
 		s.checkpointIfDue(h)
 	}
-	s.engine.flush()
+	s.engine.finishCall()
 }
 
 func (s *Stream) dispatch(r *pb.WatchResponse, h wire.Header) {
@@ -64,6 +64,7 @@ func (s *Stream) ended(src *source, r *pb.WatchResponse, h wire.Header) {
 	// etcd keeps a compacted watcher, and answers no progress request, until it is cancelled.
 	s.queue.Cancel(control.Cancel{ID: src.id})
 	// Only subscribers that needed a compacted revision end. A twin that is further on has lost nothing.
+	// etcd still has CompactRevision itself, so a subscriber at the revision before it can go on.
 	lost := r.CompactRevision - 2
 	if !src.fromPresent { // the server will not start where it was asked to, whatever revision it names
 		lost = max(lost, src.cursor)
@@ -112,7 +113,7 @@ func (s *Stream) deliver(src *source, all []*mvccpb.Event, h wire.Header) {
 	// The header of a catch-up has the store's revision, which may be far ahead of the events.
 	n := news{kind: events, batch: &batch.Batch{Header: h.At(revision), Events: all[batch.FirstAfter(all, f.cursor):]}}
 	if f.outbox != nil && f.outbox.queue.Len() >= maxQueuedNews {
-		n.holds = s
+		n.delays = s
 	}
 	e.post(f, n)
 	e.freeSlot(f)
@@ -133,7 +134,7 @@ func (s *Stream) reassemble(src *source, events []*mvccpb.Event, more bool) []*m
 		s.fragments = make(map[int64][]*mvccpb.Event)
 	}
 	whole := 0
-	if f := src.feed; !f.spec.Fragment || f.start == refill {
+	if f := src.feed; !f.spec.Fragment || f.placement == refill {
 		whole = batch.FirstAfter(events, events[len(events)-1].Kv.ModRevision-1)
 	}
 	if whole == 0 {

@@ -77,7 +77,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 			s.engine.startRefills() // which cannot get ahead of the request now
 		}
 	}
-	s.engine.flush()
+	s.engine.finishCall()
 	return r.list
 }
 
@@ -127,7 +127,7 @@ func (r *requests) addCancel(c control.Cancel) {
 // goes to another stream.
 func (r *requests) addSource(src *source) {
 	s, f := r.stream, src.feed
-	if s.role != standby && s.engine.homeFor(f) != s { // what has been learnt of the store since has changed that
+	if s.role != standby && s.engine.obtainHome(f) != s { // what has been learnt of the store since has changed that
 		s.engine.replace(src)
 		return
 	}
@@ -139,7 +139,7 @@ func (r *requests) addSource(src *source) {
 		r.wait(src)
 		return
 	}
-	if purpose == fromPresent && f.start == fresh && !f.opened && s.takesBarriers() {
+	if purpose == fromPresent && f.placement == fresh && !f.opened && s.takesBarriers() {
 		if target := s.joinTarget(f); target != nil {
 			r.addBarrier(target)
 			r.wait(src)
@@ -179,13 +179,13 @@ func (r *requests) addCreate(src *source, p purpose) {
 	s.markSent(src, creating)
 	src.id, src.askedBefore = s.newID(), s.progress.asked
 	request := wire.Request{Kind: wire.Create, ID: src.id, Spec: f.spec}
-	request.Spec.Fragment = f.spec.Fragment || (f.start == refill && f.largeEvents)
+	request.Spec.Fragment = f.spec.Fragment || (f.placement == refill && f.largeEvents)
 	if p == fromCursor {
 		src.cursor = f.cursor
 		request.Start = s.startRevision(f)
 	} else {
 		src.fromPresent = true
-		s.offer(src)
+		s.makeShared(src)
 	}
 	r.add(create{purpose: p, source: src}, request)
 }
@@ -198,7 +198,7 @@ func (s *Stream) purposeFor(f *feed) purpose {
 	case f.cursor == now || (s.server.TrustedProgress && f.cursor >= s.head):
 		return fromPresent
 	// On a quiet stream, head may be long out of date and hide how much history there is to fetch.
-	case f.start == fresh && f.cursor >= 0 && s.role == live && s.watchers > 0 && s.server.TrueRevisions && s.server.QuietProbes:
+	case f.placement == fresh && f.cursor >= 0 && s.role == live && s.watchers > 0 && s.server.TrueRevisions && s.server.QuietProbes:
 		return probe
 	default:
 		return fromCursor

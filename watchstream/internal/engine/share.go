@@ -79,8 +79,8 @@ func (s *Stream) shares() bool { return s.engine.config.Share && s.server.Ordere
 
 func (s *Stream) takesBarriers() bool { return s.shares() && s.server.Barriers && s.ids != ignored }
 
-// offer makes src the shared source for its spec, unless there is one.
-func (s *Stream) offer(src *source) {
+// makeShared makes src the shared source for its spec, unless there is one.
+func (s *Stream) makeShared(src *source) {
 	if key := shareKey(src.feed.spec, src.feed.isPrefix()); s.shares() && s.shared.Get(key) == nil {
 		s.shared.Set(key, src)
 		src.shared = true
@@ -124,7 +124,7 @@ func (s *Stream) share(src *source) {
 	}
 	switch {
 	case target == nil && !src.shared:
-		s.offer(src)
+		s.makeShared(src)
 	case target == nil:
 	case target.state == watching && target.feed.cursor <= f.cursor:
 		s.engine.merge(f, target.feed)

@@ -74,7 +74,7 @@ func (s *Stream) markSent(src *source, state sourceState) {
 func (src *source) advance(revision int64) {
 	src.cursor = max(src.cursor, revision)
 	if !src.synced && src.cursor >= src.createdAt {
-		src.synced, src.feed.start = true, current
+		src.synced, src.feed.placement = true, current
 		src.stream.unsynced--
 	}
 }

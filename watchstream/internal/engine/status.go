@@ -61,7 +61,7 @@ func (sub *Subscriber) stage() Stage {
 		return Opening
 	case best == nil: // it is merging or ending, which takes a moment
 		return Live
-	case !best.works() && (f.start != refill || !best.stream.connected):
+	case !best.works() && (f.placement != refill || !best.stream.connected):
 		return Resuming
 	// On other servers the cursor of a quiet source never moves, so it would seem to catch up for ever.
 	case !best.synced && best.stream.server.TrustedProgress:

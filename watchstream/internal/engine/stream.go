@@ -86,8 +86,8 @@ type Stream struct {
 	// probe is sent.
 	wantsAnswer bool
 	progress    progress
-	// jobs counts those that the next response must wait for.
-	jobs int
+	// unfinished counts the jobs and the news that the next response must wait for.
+	unfinished int
 	timers
 }
 
@@ -142,7 +142,7 @@ func (s *Stream) Advise(a route.Advice) {
 	if moves {
 		s.leave()
 	}
-	s.engine.flush()
+	s.engine.finishCall()
 }
 
 // leave has every source of s replaced by one on another stream.
@@ -156,7 +156,7 @@ func (s *Stream) leave() {
 // review places every feed on s again, even one for which a second source has been refused.
 func (s *Stream) review() {
 	s.forEachSource(func(src *source) {
-		src.feed.refused = false
+		src.feed.noSecondSource = false
 		s.settle(src)
 	}, nil)
 }
@@ -171,7 +171,7 @@ func (s *Stream) Disconnect() {
 	default:
 		s.inflight = collection.FIFO[create]{}
 	}
-	s.engine.flush()
+	s.engine.finishCall()
 }
 
 // Fail closes the stream, and ends with err the watches that have no working source on another.
@@ -189,7 +189,7 @@ func (s *Stream) Fail(err error) {
 	} else {
 		s.close(err)
 	}
-	e.flush()
+	e.finishCall()
 }
 
 // close ends the gRPC stream, which frees all its watchers on the server at once.

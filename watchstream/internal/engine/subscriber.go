@@ -41,16 +41,16 @@ func (sub *Subscriber) position() int64 { return max(sub.cursor, sub.feed.told()
 type Sink interface {
 	// Audience returns the one that the subscriber belongs to, or nil for the engine's own.
 	Audience() *Audience
-	// Open says that the server has the watch. No response but End can come before it.
+	// Open says that the server has the watch. It is called at most once, and only End can come before it.
 	Open(wire.Header)
 	// Deliver offers b.Events[from:], which it may keep but not edit. It returns how many of them it
-	// took, which must be whole revisions. The subscriber is paused before any others until [Engine.Resume].
+	// took, which must be whole revisions. If that is not all, the subscriber is paused until [Engine.Resume].
 	Deliver(b *batch.Batch, from int) (taken int)
 	// Full reports whether Deliver would take nothing.
 	Full() bool
 	// Progress offers a progress notice, and reports whether it was taken. The notice answers the
-	// calls of [Engine.RequestProgress] up to the given number, which is 0 if it is a periodic one.
-	Progress(h wire.Header, answers uint64) bool
+	// calls of [Engine.RequestProgress] up to the number round, which is 0 if it is a periodic one.
+	Progress(h wire.Header, round uint64) bool
 	// Checkpoint says that the sink has been given every event up to the revision in h. It may ignore that.
 	Checkpoint(h wire.Header)
 	// End is the last call.

@@ -66,7 +66,7 @@ func (s *Stream) Tick(elapsed time.Duration) {
 	s.reviewIfDue(elapsed)
 	s.scheduleTick()
 	s.awaitRecovery(elapsed)
-	e.flush()
+	e.finishCall()
 }
 
 func (s *Stream) scheduleTick() {

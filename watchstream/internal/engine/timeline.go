@@ -40,7 +40,7 @@ func (s *Stream) RolledBack(was wire.History, err error) {
 	e := s.engine
 	if s.role != closed && e.timeline.ClusterID == was.ClusterID && e.timeline.Revision >= was.Revision {
 		e.loseHistory(err)
-		e.flush()
+		e.finishCall()
 	}
 }
 

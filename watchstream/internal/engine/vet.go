@@ -55,7 +55,9 @@ func (s *Stream) vet(src *source, events []*mvccpb.Event, h wire.Header) ([]*mvc
 //
 // etcd silently leaves out a previous value that it has compacted. After a reconnect the stock client
 // gets such an event too. But it never pauses or moves, and there it would have had the value.
-func (f *feed) needsPrevKV() bool { return f.spec.PrevKV && (f.start == refill || f.sources[1] != nil) }
+func (f *feed) needsPrevKV() bool {
+	return f.spec.PrevKV && (f.placement == refill || f.sources[1] != nil)
+}
 
 // lostPrevKV reports whether ev proves that its previous value was compacted. earlier is the events
 // before it, which include all of its own revision.
