@@ -52,6 +52,7 @@ compat: $(APIDIFF)
 
 bench: $(BIN)/etcd-3.5 $(BIN)/kube-apiserver
 	go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 90m ./watchstream/internal/tests/bench
+	go test -p 1 -run '^$$' -bench '$(BENCH)' ./watchstream/internal/tests/informer ./watchstream/keyed ./embedtest
 	INTEROP_BIN=$(BIN) go test -run '^$$' -bench '$(BENCH)' -benchtime 1x -tags interop ./cmd/watchproxy
 
 stress:
