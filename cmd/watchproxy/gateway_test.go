@@ -78,7 +78,7 @@ func (c *jsonClient) ok(path, body string) string {
 
 // watch returns a function that waits for the next response.
 func (c *jsonClient) watch(requests io.Reader) func() string {
-	response, err := c.send("/v3/watch", requests) //nolint:bodyclose // the cleanup does
+	response, err := c.send("/v3/watch", requests)
 	require.NoError(c.t, err)
 	c.t.Cleanup(func() { _ = response.Body.Close() })
 	lines := bufio.NewReader(response.Body)

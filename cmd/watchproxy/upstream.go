@@ -11,6 +11,8 @@ import (
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/credentials"
+
+	"github.com/watchstream/etcdwatch/cmd/internal/terminal"
 )
 
 // upstreamTLS is how the proxy secures its connections to etcd. It is nil if they are plain.
@@ -38,7 +40,7 @@ func (f *flags) upstreamTLS(logger *zap.Logger) (*upstreamTLS, error) {
 		u.domain = f.srvDomain
 	}
 	hasFiles := f.caCert != "" || f.cert != ""
-	switch scheme, _, _ := splitAddress(f.endpoints[0]); {
+	switch scheme, _, _ := terminal.SplitAddress(f.endpoints[0]); {
 	case scheme == "http" && hasFiles:
 		return nil, errors.New("--cacert and --cert are for TLS, and --endpoints begins with http://")
 	case scheme != "https" && scheme != "unixs" && !hasFiles:
@@ -78,7 +80,7 @@ func (u *upstreamTLS) config() *tls.Config {
 
 // dial connects to an endpoint for HTTP.
 func (u *upstreamTLS) dial(ctx context.Context, endpoint string) (net.Conn, error) {
-	_, network, address := splitAddress(endpoint)
+	_, network, address := terminal.SplitAddress(endpoint)
 	if u == nil {
 		return new(net.Dialer).DialContext(ctx, network, address)
 	}
