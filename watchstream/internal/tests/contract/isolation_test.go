@@ -35,6 +35,9 @@ func (wt *wiretap) option(cfg *clientv3.Config) {
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(func(
 		ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption,
 	) (grpc.ClientStream, error) {
+		if isCheck(ctx) {
+			return open(ctx, desc, cc, method, opts...)
+		}
 		wt.streams.Add(1)
 		stream, err := open(ctx, desc, cc, method, opts...)
 		return tappedStream{stream, wt}, err

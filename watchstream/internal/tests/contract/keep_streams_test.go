@@ -39,7 +39,9 @@ func TestKeepStreamsAreGroupedByMetadataAndKeepTheFirstValues(t *testing.T) {
 			) (grpc.ClientStream, error) {
 				mu.Lock()
 				defer mu.Unlock()
-				streams = append(streams, ctx)
+				if !isCheck(ctx) {
+					streams = append(streams, ctx)
+				}
 				return open(ctx, desc, cc, method, opts...)
 			}))
 		})
