@@ -30,6 +30,7 @@ func (s *Stream) answered(r *pb.WatchResponse, h wire.Header) {
 	}
 	c := s.inflight.Pop()
 	s.answers++
+	s.tokenRead = s.tokenRead || c.purpose != probe
 	s.queue.Acknowledge(c.mark)
 	if c.source != nil && c.source.feed == nil {
 		s.unwantedCreates--

@@ -55,6 +55,10 @@ func (s *Stream) ended(src *source, r *pb.WatchResponse, h wire.Header) {
 		s.sweep(src)
 		return
 	}
+	if err := wire.LostHistory(r.CancelReason); err != nil { // as our proxy says
+		s.engine.loseHistory(err)
+		return
+	}
 	f := src.feed
 	src.detach()
 	if r.CompactRevision == 0 {

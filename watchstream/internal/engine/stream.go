@@ -52,6 +52,8 @@ type Stream struct {
 	failure error
 	// tokenRefusals is how many streams in a row had their token refused before this one.
 	tokenRefusals int
+	// tokenRead is set once the server has answered a create for which it reads the token.
+	tokenRead bool
 
 	// connected is set once the server has answered the first probe. addr and server are zero until then.
 	connected bool

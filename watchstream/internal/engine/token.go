@@ -64,3 +64,8 @@ func (s *Stream) DoubtReadableKey() {
 
 // permitted records that the server has accepted a create for spec.
 func (e *Engine) permitted(spec *wire.Spec) { e.readableKey = spec.Start() }
+
+// AwaitsTokenCheck reports whether the server owes s its first answer that depends on the token.
+func (s *Stream) AwaitsTokenCheck() bool {
+	return s.role != closed && !s.tokenRead && s.inflight.Len() > 0 && s.inflight.First().purpose != probe
+}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/maphash"
+	"strings"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -11,6 +12,15 @@ import (
 
 // ErrClusterChanged is wrapped by every error that says that a [History] is lost.
 var ErrClusterChanged = errors.New("watchstream: the cluster was rolled back or replaced")
+
+// LostHistory returns the error whose text a proxy has given as the reason for ending a watch, if that
+// wraps [ErrClusterChanged], and otherwise nil.
+func LostHistory(reason string) error {
+	if detail, ok := strings.CutPrefix(reason, ErrClusterChanged.Error()); ok {
+		return fmt.Errorf("%w%s", ErrClusterChanged, detail)
+	}
+	return nil
+}
 
 // History identifies the timeline that revisions belong to. The zero value has seen nothing.
 type History struct {
