@@ -42,6 +42,16 @@ type Snapshot struct {
 	cluster *Cluster
 	path    string
 	token   string
+	bump    uint64
+}
+
+// Bumped returns a snapshot that is restored as with etcdutl's --bump-revision
+// and --mark-compacted: its revision is higher by n, and all before is compacted.
+func (snap *Snapshot) Bumped(n uint64) *Snapshot {
+	bumped := *snap
+	bumped.Revision += int64(n)
+	bumped.bump += n
+	return &bumped
 }
 
 // Snapshot takes a backup that holds every write acknowledged before the call.
@@ -99,6 +109,8 @@ func (snap *Snapshot) writeData(m *Member) error {
 		PeerURLs:            []string{m.peerURL().String()},
 		InitialCluster:      initialCluster(snap.cluster.voters()),
 		InitialClusterToken: snap.token,
+		RevisionBump:        snap.bump,
+		MarkCompacted:       snap.bump > 0,
 		SkipHashCheck:       true, // only snapshots sent over gRPC carry a hash
 	})
 }

@@ -33,8 +33,9 @@ func response(h wire.Header, id int64) *pb.WatchResponse {
 func (c *session) sendEvents(w *watch, b *batch.Batch, from int) error {
 	events := b.Events[from:]
 	if len(events) == 0 {
-		return c.stream.Send(response(b.Header, w.id))
+		return c.sendProgress(w, b.Header)
 	}
+	w.resume = events[len(events)-1].Kv.ModRevision + 1
 	if b.NoPrevKV {
 		events = withoutPrevious(events)
 	}
@@ -44,7 +45,7 @@ func (c *session) sendEvents(w *watch, b *batch.Batch, from int) error {
 		midRevision := n < len(events) && events[n].Kv.ModRevision == last
 		r := response(b.Header.At(last), w.id)
 		r.Events, r.Fragment, events = events[:n:n], midRevision, events[n:]
-		if err := c.stream.Send(r); err != nil {
+		if err := c.sendResponse(r); err != nil {
 			return err
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -24,39 +25,32 @@ const memberList = "/etcdserverpb.Cluster/MemberList"
 // learnerAttempts is how many refusals by a learner, for each other endpoint, make a call give up.
 const learnerAttempts = 8
 
-// unaryMethods returns the names of etcd's calls that have one request and one response.
-func unaryMethods() map[string]bool {
-	s := grpc.NewServer()
-	defer s.Stop()
-	pb.RegisterKVServer(s, nil)
-	pb.RegisterLeaseServer(s, nil)
-	pb.RegisterAuthServer(s, nil)
-	pb.RegisterClusterServer(s, nil)
-	pb.RegisterMaintenanceServer(s, nil)
-	unary := make(map[string]bool)
-	for service, info := range s.GetServiceInfo() {
-		for _, m := range info.Methods {
-			unary["/"+service+"/"+m.Name] = !m.IsClientStream && !m.IsServerStream
-		}
-	}
-	return unary
+// forOneMember has the calls that act on whichever member gets them, or whose answer is of use only if
+// the caller knows which that was. Status is left out, since clients use it to see that a server is there.
+var forOneMember = map[string]bool{
+	"/etcdserverpb.Maintenance/Defragment": true,
+	"/etcdserverpb.Maintenance/Hash":       true,
+	"/etcdserverpb.Maintenance/HashKV":     true,
+	"/etcdserverpb.Maintenance/MoveLeader": true,
 }
 
 // forwarder passes calls on to etcd as bytes.
 type forwarder struct {
 	conn      *grpc.ClientConn
 	endpoints func() []string
-	isUnary   map[string]bool
+	methods   map[string]grpc.MethodInfo
 	// options make one attempt and log nothing. Retrying is up to the client, who knows if it is safe.
 	options   []grpc.CallOption
 	advertise string
-	closing   <-chan struct{}
+	// advertisedFor is how many members had their URLs replaced in the latest member list.
+	advertisedFor atomic.Int64
+	closing       <-chan struct{}
 }
 
 func newForwarder(cli *clientv3.Client, advertise string, closing <-chan struct{}) *forwarder {
 	options := slices.Concat(clientcompat.CallOptions(cli), clientcompat.NoRetry(), []grpc.CallOption{grpc.ForceCodecV2(codec{})})
 	return &forwarder{
-		conn: cli.ActiveConnection(), endpoints: cli.Endpoints, isUnary: unaryMethods(),
+		conn: cli.ActiveConnection(), endpoints: cli.Endpoints, methods: wire.Methods(),
 		options: options, advertise: advertise, closing: closing,
 	}
 }
@@ -70,10 +64,14 @@ func (f *forwarder) forward(_ any, client grpc.ServerStream) error {
 	})
 	ctx := metadata.NewOutgoingContext(client.Context(), md)
 
+	info, known := f.methods[method]
 	switch {
+	case forOneMember[method] && (len(f.endpoints()) > 1 || f.advertisedFor.Load() > 1):
+		return status.Errorf(codes.FailedPrecondition,
+			"watchstream: %s acts on one member, and this proxy stands for several: send it straight to the member", info.Name)
 	case method == memberList && f.advertise != "":
 		return f.unary(ctx, method, client, new(pb.MemberListResponse))
-	case f.isUnary[method]:
+	case known && !info.IsClientStream && !info.IsServerStream:
 		return f.unary(ctx, method, client, new(frame))
 	case method == "/etcdserverpb.Lease/LeaseKeepAlive":
 		return f.relay(ctx, method, client, f.closing) // it would never end, and its client opens another
@@ -105,6 +103,7 @@ func (f *forwarder) unary(ctx context.Context, method string, client grpc.Server
 		return err
 	}
 	if list, ok := reply.(*pb.MemberListResponse); ok {
+		f.advertisedFor.Store(int64(len(list.Members)))
 		for _, m := range list.Members {
 			if len(m.ClientURLs) > 0 { // one that has not started has none
 				m.ClientURLs = []string{f.advertise}

@@ -129,13 +129,25 @@ func (c *session) finishProgress() error {
 		p.waiting = 0
 		c.endQuestion()
 	case p.serving > 0 && p.agreed == p.live && p.told <= p.header.Revision:
-		for range p.serving { // clients count on an answer for each
-			if err := c.stream.Send(response(p.header, wire.NoID)); err != nil {
-				return err
-			}
+		defer c.endQuestion()
+		if c.leaving == nil {
+			return c.sendAnswers()
 		}
-		p.told = p.header.Revision
-		c.endQuestion()
+	}
+	return nil
+}
+
+// sendAnswers sends one for each request, as clients count on that.
+func (c *session) sendAnswers() error {
+	p := &c.progress
+	for range p.serving {
+		if err := c.sendResponse(response(p.header, wire.NoID)); err != nil {
+			return err
+		}
+	}
+	p.told = p.header.Revision
+	for t := range c.ids.All() {
+		t.State.resume = p.told + 1
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"cmp"
 	"errors"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -18,10 +19,11 @@ import (
 type phase uint8
 
 const (
-	queued    phase = iota // earlier requests have yet to be answered
-	due                    // its create is the next to be answered
-	live                   // it has been created
-	compacted              // it has ended, and as with etcd its id is taken until it is cancelled
+	queued      phase = iota // earlier requests have yet to be answered
+	due                      // its create is the next to be answered
+	live                     // it has been created
+	interrupted              // it has ended, and the client is about to be told to resume it on another stream
+	compacted                // it has ended, and as with etcd its id is taken until it is cancelled
 	gone
 )
 
@@ -29,13 +31,15 @@ const (
 type watch struct {
 	// id is the one that the client asked for, until it is live.
 	id int64
+	// resume is the revision from which etcd's client would resume it.
+	resume int64
 	// held has its notices for as long as it is queued.
 	held []notice
 	// counted is the tally that has counted its answer to a progress request.
-	counted  uint64
-	keys     int
-	phase    phase
-	fragment bool
+	counted                  uint64
+	keys                     int
+	phase                    phase
+	fragment, progressNotify bool
 }
 
 // answerRequests reports whether it has left any that could be answered.
@@ -92,7 +96,7 @@ func (c *session) take(n notice) error {
 	c.saw(n.Batch.Header)
 	switch n.Kind {
 	case delivery.Opened:
-		return c.opened(n.Tap, n.Batch.Header)
+		return c.openedOnEtcd(n.Tap, n.Batch.Header)
 	case delivery.Answer:
 		return c.answered(w, n.Question, n.Batch.Header)
 	default:
@@ -101,7 +105,27 @@ func (c *session) take(n notice) error {
 	}
 }
 
-func (c *session) saw(h wire.Header) { c.header = h.At(max(h.Revision, c.header.Revision)) }
+func (c *session) saw(h wire.Header) {
+	c.header = h.At(max(h.Revision, c.header.Revision))
+	c.server.history.saw(h.Revision)
+}
+
+// openedOnEtcd tells the client of t, and ends it at once if it resumes from a history that is lost.
+func (c *session) openedOnEtcd(t *tap, h wire.Header) error {
+	if c.readableKey == "" {
+		spec := c.outlet.Status(t).Spec
+		c.readableKey = spec.Start()
+	}
+	if err := c.opened(t, h); err != nil || t.State.phase != live {
+		return err
+	}
+	present, lost := c.checkStart(&t.State, h)
+	if lost == nil {
+		return nil
+	}
+	c.outlet.Cancel(t)
+	return c.sendLost(&t.State, present, lost)
+}
 
 // opened gives t its id. As with etcd, that comes after the permission has been checked.
 func (c *session) opened(t *tap, h wire.Header) error {
@@ -116,19 +140,19 @@ func (c *session) opened(t *tap, h wire.Header) error {
 		c.drop(t)
 		return c.refuse(wire.DuplicateIDReason, h)
 	}
-	w.phase = live
+	w.phase, w.resume = live, cmp.Or(w.resume, h.Revision)
 	c.ids.Set(w.id, t)
 	c.progress.live++
 	c.progress.told = max(c.progress.told, h.Revision)
 	r := response(h, w.id)
 	r.Created = true
-	return c.stream.Send(r)
+	return c.sendResponse(r)
 }
 
 func (c *session) refuse(reason string, h wire.Header) error {
 	r := response(h, wire.NoID)
 	r.Created, r.Canceled, r.CancelReason = true, true, reason
-	return c.stream.Send(r)
+	return c.sendResponse(r)
 }
 
 func (c *session) drop(t *tap) {
@@ -152,7 +176,7 @@ func (c *session) cancel(id int64) error {
 // sendCanceled also sends any progress that was waiting only for the watch which has ended.
 func (c *session) sendCanceled(r *pb.WatchResponse) error {
 	r.Canceled = true
-	if err := c.stream.Send(r); err != nil {
+	if err := c.sendResponse(r); err != nil {
 		return err
 	}
 	return c.finishProgress()
@@ -161,6 +185,14 @@ func (c *session) sendCanceled(r *pb.WatchResponse) error {
 func (c *session) finished(t *tap, e *engine.Ending) error {
 	w := &t.State
 	switch {
+	case errors.Is(e.Err, wire.ErrClusterChanged):
+		c.forgetHistory()
+		if w.phase == due {
+			if err := c.opened(t, c.header); err != nil || w.phase != live {
+				return err
+			}
+		}
+		return c.sendLost(w, c.header, e.Err)
 	case w.phase == due && e.Reason != "":
 		c.drop(t)
 		return c.refuse(e.Reason, e.Header.At(e.RefusedAt))
@@ -168,15 +200,39 @@ func (c *session) finished(t *tap, e *engine.Ending) error {
 		c.drop(t)
 		return c.refuse(e.Err.Error(), c.header)
 	case w.phase == live && e.CompactRevision != 0:
-		c.progress.leave(w)
-		w.phase = compacted
-		r := response(e.Header, w.id)
-		r.CompactRevision, r.CancelReason = e.CompactRevision, e.Reason
-		return c.sendCanceled(r)
+		return c.sendCompacted(w, e.Header, e.CompactRevision, e.Reason)
 	default:
 		// etcd's client would take any other cancellation for its own, and close the channel with no error.
-		return streamError(e)
+		return c.interrupt(w, streamError(e))
 	}
+}
+
+// sendLost ends a watch whose history the cluster has lost. Only on a compaction do etcd's users read their
+// keys again. Some go on from the revision that it names instead, and the two histories may differ
+// anywhere, so it names the first.
+func (c *session) sendLost(w *watch, h wire.Header, cause error) error {
+	return c.sendCompacted(w, h, 1, cause.Error())
+}
+
+func (c *session) sendCompacted(w *watch, h wire.Header, revision int64, reason string) error {
+	c.progress.leave(w)
+	w.phase = compacted
+	r := response(h, w.id)
+	r.CompactRevision, r.CancelReason = revision, reason
+	return c.sendCanceled(r)
+}
+
+// interrupt ends the stream with err, on account of w. It returns err unless the client will resume its watches.
+func (c *session) interrupt(w *watch, err error) error {
+	if status.Code(err) != codes.Unavailable || errors.Is(rpctypes.Error(err), rpctypes.ErrNoLeader) {
+		return err
+	}
+	if w.phase == live {
+		c.progress.leave(w)
+		w.phase = interrupted
+	}
+	c.leave(err)
+	return c.finishProgress()
 }
 
 // streamError returns what to end a client's stream with, because one of its watches has ended.

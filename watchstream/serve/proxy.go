@@ -25,6 +25,10 @@ const goAwayTime = 100 * time.Millisecond
 // handshakeTime is how long connections have to finish their handshakes once a shutdown has begun.
 const handshakeTime = 100 * time.Millisecond
 
+// A connection that has been silent for pingInterval is pinged, so that a balancer does not close it as
+// idle. It is closed if it stays silent for pingTimeout.
+const pingInterval, pingTimeout = 20 * time.Second, 20 * time.Second
+
 // ProxyConfig configures a [Proxy]. The zero value will do.
 type ProxyConfig struct {
 	// AdvertiseURL takes the place of every member's client URLs in the member list, so that
@@ -68,6 +72,7 @@ func NewProxy(cli *clientv3.Client, cfg ProxyConfig) (*Proxy, error) {
 		grpc.ForceServerCodecV2(codec{}),
 		grpc.UnknownServiceHandler(f.forward),
 		grpc.MaxRecvMsgSize(clientcompat.StreamOf(cli).MaxSend),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingInterval, Timeout: pingTimeout}),
 		// gRPC's default would hang up on clients that ping as often as etcd lets them.
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
 		// Most connections are idle, and there may be tens of thousands.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/internal/core"
+	"github.com/watchstream/etcdwatch/watchstream/internal/failover"
 )
 
 // errReconnect has the code on which etcd's clients open a new stream and resume their watches.
@@ -24,6 +26,8 @@ var errReconnect = status.Error(codes.Unavailable, "watchstream: the server is s
 type Server struct {
 	pb.UnimplementedWatchServer
 	watcher *core.Watcher
+	router  *failover.Client
+	history history
 	quota   quota
 	pacer   pacer
 
@@ -46,7 +50,11 @@ func NewServer(w *watchstream.Watcher, opts ...Option) (*Server, error) {
 		return nil, err
 	}
 	limits.keys = watcher.MaxKeys()
-	return &Server{watcher: watcher, quota: quota{limits: limits}, closing: make(chan struct{})}, nil
+	router := watcher.Pool().Router.(*failover.Client)
+	return &Server{
+		watcher: watcher, router: router, history: history{conn: router.Conn(), turn: make(chan struct{}, 1)},
+		quota: quota{limits: limits}, closing: make(chan struct{}),
+	}, nil
 }
 
 // Watch serves one client's stream.
@@ -57,23 +65,40 @@ func (s *Server) Watch(stream pb.Watch_WatchServer) error {
 	defer close(c.over)
 	go c.receive()
 	go c.send()
-	select {
-	case err := <-c.failure:
-		return err
-	case <-s.closing:
-		return errReconnect
-	case <-ctx.Done():
-		if errors.Is(ctx.Err(), context.Canceled) {
-			return rpctypes.ErrGRPCWatchCanceled
+	closing := s.closing
+	var overdue <-chan time.Time
+	for {
+		select {
+		case err := <-c.failure:
+			return err
+		case <-closing: // the sender ends the stream, unless it is stuck on a client that does not read
+			closing, overdue = nil, time.After(leaveTime)
+			c.ring()
+		case <-overdue:
+			return errReconnect
+		case <-ctx.Done():
+			if errors.Is(ctx.Err(), context.Canceled) {
+				return rpctypes.ErrGRPCWatchCanceled
+			}
+			return status.FromContextError(ctx.Err()).Err()
 		}
-		return status.FromContextError(ctx.Err()).Err()
 	}
 }
 
 // Close tells every client to reconnect, and any that comes later too. They resume where they
-// were, and so lose nothing. Call it beside the gRPC server's GracefulStop, which waits for it.
-// It leaves the Watcher open.
+// were, and so lose nothing. A watch that would resume from a compacted revision is first sent
+// progress. Call it beside the gRPC server's GracefulStop, which waits for that, for up to three
+// seconds. It leaves the Watcher open.
 func (s *Server) Close() { s.closeOnce.Do(func() { close(s.closing) }) }
+
+func (s *Server) closed() bool {
+	select {
+	case <-s.closing:
+		return true
+	default:
+		return false
+	}
+}
 
 // upstreamContext returns a context with only that metadata of a client which etcd acts on.
 // The rest differs from client to client, and would keep them from sharing.

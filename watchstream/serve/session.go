@@ -1,13 +1,17 @@
 package serve
 
 import (
+	"context"
 	"errors"
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/core"
@@ -28,14 +32,20 @@ type (
 type session struct {
 	server *Server
 	stream pb.Watch_WatchServer
-	outlet *delivery.Outlet[watch]
-	tab    tab
+	// upstream has the metadata for requests to etcd.
+	upstream       context.Context
+	requiresLeader bool
+	outlet         *delivery.Outlet[watch]
+	tab            tab
 	// These have room for one, so that giving them never blocks.
 	// bell says that there is work, and asked that the client has sent a request.
 	bell, asked chan struct{}
 	failure     chan error
 	// over is closed when the handler returns, and received when the receiver has.
 	over, received chan struct{}
+
+	// refusedOpen is set once the outlet has refused a watch, because it or the Watcher is closed.
+	refusedOpen atomic.Bool
 
 	mu       sync.Mutex
 	requests collection.FIFO[request]
@@ -48,6 +58,13 @@ type session struct {
 	progress progress
 	// gathered is how long the last wait for more events was, or 0 if none came.
 	gathered time.Duration
+	// readableKey is a key that etcd has let the client watch, or "" before the first.
+	readableKey string
+	// checked is the revision up to which new watches need no check: see [session.checkStart].
+	checked int64
+	// leaving is the error that the stream is about to end with, or nil. progressDeadline is set with it.
+	leaving          error
+	progressDeadline <-chan time.Time
 }
 
 // request awaits its response. They are answered in order, as by etcd.
@@ -65,7 +82,10 @@ func newSession(s *Server, stream pb.Watch_WatchServer) *session {
 		server: s, stream: stream, tab: tab{quota: &s.quota},
 		bell: make(chan struct{}, 1), asked: make(chan struct{}, 1), failure: make(chan error, 1), over: make(chan struct{}), received: make(chan struct{}),
 	}
-	c.outlet = core.NewOutlet[watch](upstreamContext(stream.Context()), s.watcher, c.ring)
+	c.upstream = upstreamContext(stream.Context())
+	md, _ := metadata.FromOutgoingContext(c.upstream)
+	c.requiresLeader = md[rpctypes.MetadataRequireLeaderKey] != nil
+	c.outlet = core.NewOutlet[watch](c.upstream, s.watcher, c.ring)
 	s.quota.streams.Add(1)
 	return c
 }
@@ -122,7 +142,7 @@ func (c *session) acceptCreate(req *pb.WatchCreateRequest) error {
 	if refusal := c.tab.takeWatch(keys); refusal != noRefusal {
 		return c.enqueue(request{kind: wire.Create, refusal: refusal})
 	}
-	t := &tap{State: watch{id: req.WatchId, fragment: req.Fragment, keys: keys}}
+	t := &tap{State: watch{id: req.WatchId, resume: req.StartRevision, keys: keys, fragment: req.Fragment, progressNotify: req.ProgressNotify}}
 	if err := c.enqueue(request{kind: wire.Create, tap: t}); err != nil {
 		return err
 	}
@@ -133,7 +153,8 @@ func (c *session) acceptCreate(req *pb.WatchCreateRequest) error {
 		FilterDelete: slices.Contains(req.Filters, pb.WatchCreateRequest_NODELETE),
 	}
 	if !c.outlet.Open(t, spec, req.StartRevision) {
-		return errReconnect
+		c.refusedOpen.Store(true)
+		c.ring()
 	}
 	return nil
 }
@@ -155,7 +176,7 @@ func (c *session) enqueue(r request) error {
 func (c *session) nextRequest() (r request, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.requests.Len() == 0 {
+	if c.requests.Len() == 0 || c.leaving != nil {
 		return r, false
 	}
 	if t := c.requests.Front().tap; t != nil && len(t.State.held) == 0 {
@@ -166,22 +187,29 @@ func (c *session) nextRequest() (r request, ok bool) {
 }
 
 func (c *session) send() {
-	notices := make([]notice, 0, 2) // it grows, up to a turn, only for a client that is busy
 	defer c.tidyUp()
+	c.fail(c.sendUntilOver())
+}
+
+// sendUntilOver returns the error to end the stream with, or nil if it has ended.
+func (c *session) sendUntilOver() error {
+	notices := make([]notice, 0, 2) // it grows, up to a turn, only for a client that is busy
 	for {
+		if c.server.closed() || c.refusedOpen.Load() {
+			c.leave(errReconnect)
+		}
 		busy, err := c.answerRequests()
-		notices = c.outlet.Take(notices[:0])
-		for i := 0; i < len(notices) && err == nil; i++ {
-			err = c.take(notices[i])
+		if err == nil {
+			notices, err = c.sendNotices(notices)
 		}
-		c.outlet.Release(notices)
-		if err != nil {
-			c.fail(err)
-			return
-		}
-		if busy || len(notices) == cap(notices) {
+		switch {
+		case err != nil:
+			return err
+		case c.leaving != nil && c.progress.timer == nil:
+			return c.finishLeaving()
+		case busy || len(notices) == cap(notices):
 			c.ring()
-		} else if len(notices) > 0 {
+		case len(notices) > 0:
 			c.gather(notices[len(notices)-1])
 		}
 		clear(notices)
@@ -192,11 +220,29 @@ func (c *session) send() {
 		case <-c.bell:
 		case <-c.progress.alarm():
 			c.askProgress()
+		case <-c.progressDeadline:
+			return c.finishLeaving()
+		case <-c.leaderAlarm():
+			if c.tab.queued.Load() == 0 && c.server.leaderless() {
+				return rpctypes.ErrGRPCNoLeader
+			}
 		case <-c.over:
-			return
+			return nil
 		}
 	}
 }
+
+// sendNotices deals with as many notices as buf has room for, and returns them.
+func (c *session) sendNotices(buf []notice) (notices []notice, err error) {
+	notices = c.outlet.Take(buf[:0])
+	defer c.outlet.Release(notices)
+	for i := 0; i < len(notices) && err == nil; i++ {
+		err = c.take(notices[i])
+	}
+	return notices, err
+}
+
+func (c *session) sendResponse(r *pb.WatchResponse) error { return c.stream.Send(r) }
 
 // tidyUp gives back all that the stream has.
 func (c *session) tidyUp() {

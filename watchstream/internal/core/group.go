@@ -26,6 +26,8 @@ type group struct {
 	// values is the first caller's context, without its deadline or cancellation.
 	values context.Context
 	engine *engine.Engine
+	// remoteToken is set if its token is a remote client's. forRange is set if it counts in Pool.rangeGroups.
+	remoteToken, forRange bool
 
 	// reconnecting is set from when a stream is given up until another connects.
 	reconnecting bool
@@ -57,13 +59,17 @@ func requiresLeader(ctx context.Context) bool {
 // Engine returns the engine for the given [GroupKey]. If there is none, it starts one whose streams
 // carry the values of ctx. The mutex must be held.
 func (p *Pool) Engine(ctx context.Context, key string) *engine.Engine {
+	return p.group(ctx, key).engine
+}
+
+func (p *Pool) group(ctx context.Context, key string) *group {
 	g := p.groups[key]
 	if g == nil {
 		g = &group{pool: p, key: key, values: context.WithoutCancel(ctx), backoff: backoff.Backoff{First: minBackoff, Limit: maxBackoff}}
 		g.engine = engine.New(&p.Engines, g)
 		p.groups[key] = g
 	}
-	return g.engine
+	return g
 }
 
 // Start implements [engine.Host].
@@ -96,7 +102,11 @@ func (g *group) retryDelay() (delay time.Duration) {
 
 // Idle implements [engine.Host].
 func (g *group) Idle() {
-	if g.pool.groups[g.key] == g {
-		delete(g.pool.groups, g.key)
+	if g.pool.groups[g.key] != g {
+		return
+	}
+	delete(g.pool.groups, g.key)
+	if g.forRange {
+		g.pool.rangeGroups--
 	}
 }

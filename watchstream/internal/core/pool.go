@@ -37,6 +37,8 @@ type Pool struct {
 	mu       sync.Locker
 	groups   map[string]*group // by GroupKey
 	counters Counters
+	// rangeGroups counts the groups that are set apart for a range: see [Pool.outletGroup].
+	rangeGroups int
 	// working is set while a goroutine runs the engines' jobs.
 	working bool
 }

@@ -41,6 +41,8 @@ type stream struct {
 	reconnecting bool
 	timer        *time.Timer
 	lastTick     time.Time
+	// tokenWait is how long the server has taken to check its token.
+	tokenWait time.Duration
 }
 
 func newStream(g *group, inEngine *engine.Stream) *stream {
@@ -84,6 +86,7 @@ func (s *stream) tick() {
 	elapsed := min(now.Sub(s.lastTick), maxElapsed)
 	s.lastTick = now
 	s.inEngine.Tick(elapsed)
+	s.awaitTokenCheck(elapsed)
 }
 
 // Connected implements [engine.Driver].

@@ -117,14 +117,6 @@ func (w *Watcher) subscribe(ctx context.Context, wt *watch, req clientcompat.Wat
 	return newScope
 }
 
-// NewOutlet returns an outlet for watches with the outgoing metadata of ctx. wake is called whenever it
-// has more to take, and must not block.
-func NewOutlet[T any](ctx context.Context, w *Watcher, wake func()) *delivery.Outlet[T] {
-	// A group of their own keeps what remote clients do from the streams of the Watcher's callers.
-	group := "outlet" + GroupKey(ctx)
-	return delivery.NewOutlet[T](w.hub, func() *engine.Engine { return w.pool.Engine(ctx, group) }, wake)
-}
-
 // RequestProgress has a notice sent to the watches of ctx's group, or to its private watch.
 func (w *Watcher) RequestProgress(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {

@@ -27,12 +27,12 @@ var ErrClosed = errors.New("watchstream: the Watcher is closed")
 // for one goroutine.
 type Outlet[T any] struct {
 	queue queue[Label[T]]
-	// currentEngine returns the engine for new watches, and engine is that of all taps.
-	currentEngine func() *engine.Engine
-	engine        *engine.Engine
-	wake          func()
-	taps          collection.WalkList[Tap[T], *Tap[T]]
-	closed        bool
+	// engineFor chooses the engine of all taps, by the first of them.
+	engineFor func(first wire.Spec) *engine.Engine
+	engine    *engine.Engine
+	wake      func()
+	taps      collection.WalkList[Tap[T], *Tap[T]]
+	closed    bool
 
 	// refused has the taps that are to go on once the queue has drained. While there are any, the outlet
 	// is full, or the other taps could keep it from ever draining.
@@ -60,9 +60,9 @@ type outlet interface {
 }
 
 // NewOutlet returns an outlet without watches. Both functions are called under the mutex, and must not
-// block: currentEngine for each new watch, and wake whenever there is more to take.
-func NewOutlet[T any](h *Hub, currentEngine func() *engine.Engine, wake func()) *Outlet[T] {
-	o := &Outlet[T]{currentEngine: currentEngine, wake: wake}
+// block: engineFor for a watch that has no other beside it, and wake whenever there is more to take.
+func NewOutlet[T any](h *Hub, engineFor func(wire.Spec) *engine.Engine, wake func()) *Outlet[T] {
+	o := &Outlet[T]{engineFor: engineFor, wake: wake}
 	o.queue.hub, o.queue.consumer = h, o
 	return o
 }
@@ -75,10 +75,13 @@ func (o *Outlet[T]) Open(t *Tap[T], spec wire.Spec, revision int64) bool {
 	if o.closed || h.closed {
 		return false
 	}
+	e := o.engine
+	if o.taps.Empty() {
+		e = o.engineFor(spec)
+	}
 	h.outlets.Set(o, o)
 	o.taps.Push(t)
 	t.outlet = o
-	e := o.currentEngine()
 	if e != o.engine { // which numbers its calls afresh
 		o.engine, o.audience, o.question = e, engine.Audience{}, 0
 	}
@@ -108,6 +111,13 @@ func (o *Outlet[T]) forget(t *Tap[T]) {
 	if o.taps.Empty() {
 		o.queue.hub.outlets.Delete(o)
 	}
+}
+
+// Status describes t, which may have ended.
+func (o *Outlet[T]) Status(t *Tap[T]) engine.Status {
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
+	return t.subscriber.Status()
 }
 
 // Ask has every tap given an [Answer] that is no older than the first call with that question. Zero

@@ -146,6 +146,9 @@ func (c *Client) Survey() []health.Condition {
 	return nil
 }
 
+// Conn returns the etcd client's connection, or nil if there is no such client.
+func (c *Client) Conn() *grpc.ClientConn { return c.key.conn }
+
 // clientClosed reports whether the etcd client has been closed.
 func (c *Client) clientClosed() bool { return c.etcd != nil && isClosed(c.etcd.ActiveConnection()) }
 

@@ -237,9 +237,10 @@ func TestADefragmentationIsAwaitedThoughItsMemberFallsSilent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t, embedtest.WithMembers(3))
 		r := rigOf(t, c, serve.ProxyConfig{})
+		r.proxy = Start(t, c.Endpoints()[:1], serve.ProxyConfig{})
 		cli := r.client()
 		r.put("/k", "v")
-		time.Sleep(2 * time.Second) // for the proxy to find all members well
+		time.Sleep(2 * time.Second) // for the proxy to find its member well
 		const length = 30 * time.Second
 		began := time.Now()
 		for _, m := range c.Members() {

@@ -294,29 +294,6 @@ func TestOnlyAStreamThatRequiresALeaderEndsWithoutOne(t *testing.T) {
 	})
 }
 
-func TestARollbackEndsWatchesWithAnError(t *testing.T) {
-	t.Parallel()
-	synctest.Test(t, func(t *testing.T) {
-		r := newRig(t)
-		snapshot, err := r.cluster.Snapshot(r.ctx)
-		require.NoError(t, err)
-		ours, err := watchstream.New(r.client(), watchstream.WithStallTimeout(0)) // so that only the proxy can notice
-		require.NoError(t, err)
-		defer ours.Close() //nolint:errcheck // it is always nil
-		stockWatch, ourWatch := r.client().Watch(r.ctx, "/k"), ours.Watch(r.ctx, "/k")
-		revisions := r.fill("/k", 5, 0)
-		r.expect(stockWatch, revisions...)
-		r.expect(ourWatch, revisions...)
-
-		require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
-		resp := r.next(stockWatch)
-		require.Equal(t, codes.FailedPrecondition, status.Code(resp.Err()))
-		require.ErrorContains(t, resp.Err(), "rolled back")
-		resp = r.next(ourWatch)
-		require.ErrorIs(t, resp.Err(), watchstream.ErrClusterChanged)
-	})
-}
-
 func TestClosingTheWatcherTellsClientsToReconnect(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {

@@ -1,0 +1,262 @@
+package proxy
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/watchstream/etcdwatch/embedtest"
+	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/serve"
+)
+
+// writeAndCompact compacts past every watch that gets none of these writes, and returns that revision.
+func (r *rig) writeAndCompact() int64 {
+	r.fill("/other", 3, 0)
+	revision, err := r.cluster.Compact(r.ctx)
+	require.NoError(r, err)
+	return revision
+}
+
+func (r *rig) expectProgress(ch clientv3.WatchChan, revision int64) {
+	r.Helper()
+	resp := r.next(ch)
+	require.NoError(r, resp.Err())
+	require.True(r, resp.IsProgressNotify())
+	require.Equal(r, revision, resp.Header.Revision)
+}
+
+func TestARestartSendsProgressOnlyToWatchesThatNeedOrWantIt(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		cli := r.client()
+		quiet, busy := cli.Watch(r.ctx, "/k"), cli.Watch(r.ctx, "/busy")
+		r.writeAndCompact()
+		r.expect(busy, r.put("/busy", ""))
+		recent, asking := cli.Watch(r.ctx, "/k"), cli.Watch(r.ctx, "/k", clientv3.WithProgressNotify())
+		head := r.fill("/other", 3, 0)[2]
+		future := cli.Watch(r.ctx, "/k", clientv3.WithRev(head+2), clientv3.WithProgressNotify())
+
+		var missed []int64
+		r.proxy.Restart(r.ctx, func() { missed = append(r.fill("/k", 2, 0), r.put("/busy", "")) })
+		r.expectProgress(quiet, head)
+		r.expectProgress(asking, head)
+		for _, ch := range []clientv3.WatchChan{quiet, asking, recent} {
+			r.expect(ch, missed[:2]...)
+		}
+		r.expect(future, missed[1])
+		r.expect(busy, missed[2])
+	})
+}
+
+func TestAQuietWatchOutlivesItsTokenAndACompaction(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := withUsers(t, embedtest.WithJWT(time.Hour))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		link := r.link(c.Endpoints()[0])
+		r.proxy = Start(t, []string{link.Endpoint()}, serve.ProxyConfig{}, watchstream.WithCursorRefresh(time.Second))
+		ch := r.client(embedtest.AsUser("alice", "password")).Watch(r.ctx, "/alice/k")
+		head := r.writeAndCompact()
+		time.Sleep(3 * time.Second)
+
+		require.NoError(t, c.AddUser(r.ctx, "carol", "password", "/carol/")) // any change makes all tokens stale
+		link.Drop()
+		r.expectProgress(ch, head)
+		r.expect(ch, r.put("/alice/k", ""))
+	})
+}
+
+func TestAClientThatDoesNotReadHoldsUpNoShutdown(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		s := r.twins("/k", 1)
+		revisions := r.fill("/k", 10, 64*kib)
+		require.NoError(t, r.proxy.Watcher.Close())
+		time.Sleep(5 * time.Second)
+		for {
+			resp, err := s.Recv()
+			if err != nil {
+				require.Equal(t, codes.Unavailable, status.Code(err))
+				return
+			}
+			require.NotEmpty(t, resp.Events)
+			for _, ev := range resp.Events {
+				require.Equal(t, revisions[0], ev.Kv.ModRevision)
+				revisions = revisions[1:]
+			}
+		}
+	})
+}
+
+// A client that is pinged in time is also never idle for long enough for a balancer to close its connection.
+func TestClientsArePingedAndOneThatHasVanishedIsLetGo(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		brief, lasting := r.link(r.proxy.Endpoint), r.link(r.proxy.Endpoint)
+		survivor := r.raw(t.Context(), brief.Endpoint())
+		survivor.ask(watchOf("/k"))
+		r.raw(t.Context(), lasting.Endpoint()).ask(watchOf("/k"))
+		brief.Blackhole()
+		lasting.Blackhole()
+		time.Sleep(29 * time.Second)
+		brief.Heal()
+		time.Sleep(20 * time.Second)
+		require.Equal(t, 1, r.proxy.Watcher.Stats().Watches)
+		require.True(t, survivor.ask(cancelOf(0)).Canceled)
+	})
+}
+
+func TestARollbackEndsWatchesAsCompacted(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		snapshot, err := r.cluster.Snapshot(r.ctx)
+		require.NoError(t, err)
+		ours, err := watchstream.New(r.client(), watchstream.WithStallTimeout(0)) // so that only the proxy can notice
+		require.NoError(t, err)
+		defer ours.Close() //nolint:errcheck // it is always nil
+		stock, s := r.client(), r.twins("/k", 1)
+		stockWatch, ourWatch := stock.Watch(r.ctx, "/k"), ours.Watch(r.ctx, "/k")
+		revisions := r.fill("/k", 5, 0)
+		r.expect(stockWatch, revisions...)
+		r.expect(ourWatch, revisions...)
+
+		require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
+		resp := r.next(stockWatch)
+		require.Equal(t, rpctypes.ErrCompacted, resp.Err())
+		resp = r.next(ourWatch)
+		require.ErrorIs(t, resp.Err(), watchstream.ErrClusterChanged)
+
+		resp = r.next(stock.Watch(r.ctx, "/k", clientv3.WithRev(revisions[4]+1)))
+		require.Equal(t, rpctypes.ErrCompacted, resp.Err(), "a watch that comes back from the lost history")
+
+		ended := s.recv()
+		for !ended.Canceled {
+			ended = s.recv()
+		}
+		require.Contains(t, ended.CancelReason, "rolled back")
+		require.False(t, s.ask(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: snapshot.Revision + 1})).Canceled)
+		revision := r.put("/k", "")
+		require.Len(t, s.recv().Events, 1)
+		require.Equal(t, revision, s.ask(progress()).Header.Revision, "the same stream serves the new history")
+	})
+}
+
+func TestAClientWhoseTokenARestoredClusterHoldsIsMadeToLogInAgain(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t, embedtest.WithSimpleTokens(time.Hour)), serve.ProxyConfig{})
+		r.fill("/other", 50, 0) // a token names a raft index, which the restored cluster must not reach soon
+		ch := r.client(embedtest.AsUser("alice", "password")).Watch(r.ctx, "/alice/k")
+		r.expect(ch, r.put("/alice/k", ""))
+		snapshot, err := r.cluster.Snapshot(r.ctx)
+		require.NoError(t, err)
+
+		require.NoError(t, r.cluster.Restore(r.ctx, snapshot.Bumped(1000)))
+		restored := time.Now()
+		resp := r.next(ch)
+		require.Equal(t, rpctypes.ErrCompacted, resp.Err())
+		require.Less(t, time.Since(restored), 10*time.Second)
+	})
+}
+
+func rangeWithPrevious(prefix string) *pb.WatchRequest {
+	return create(&pb.WatchCreateRequest{Key: []byte(prefix), RangeEnd: []byte(clientv3.GetPrefixRangeEnd(prefix)), PrevKv: true})
+}
+
+func TestALargeDeleteHoldsUpNoProgressOfAnotherRange(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		link := r.link(r.cluster.Endpoints()[0])
+		r.proxy = Start(t, []string{link.Endpoint()}, serve.ProxyConfig{})
+		for i := range 24 {
+			r.put(fmt.Sprint("/pods/", i), strings.Repeat("v", 128*kib))
+		}
+		var streams []*raw
+		for _, prefix := range []string{"/pods/", "/pods/", "/nodes/"} {
+			streams = append(streams, r.raw(r.ctx, r.proxy.Endpoint))
+			streams[len(streams)-1].ask(rangeWithPrevious(prefix))
+		}
+		require.Equal(t, 2, r.proxy.Watcher.Stats().Feeds)
+
+		link.SetRate(1024 * kib)
+		began := time.Now()
+		deleted, err := r.cluster.Client().Delete(r.ctx, "/pods/", clientv3.WithPrefix())
+		require.NoError(t, err)
+		require.Equal(t, deleted.Header.Revision, streams[2].ask(progress()).Header.Revision)
+		answered := time.Since(began)
+		require.Len(t, streams[0].recv().Events, 24)
+		require.Less(t, answered, time.Since(began)/4)
+	})
+}
+
+func TestRangesGetABoundedNumberOfStreams(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		watches := pb.NewWatchClient(r.dial(r.proxy.Endpoint))
+		for i := range 140 {
+			stream, err := watches.Watch(r.ctx)
+			require.NoError(t, err)
+			(&raw{rig: r, Watch_WatchClient: stream}).ask(rangeWithPrevious(fmt.Sprintf("/%d/", i)))
+		}
+		require.Equal(t, 128+1, r.proxy.Watcher.Stats().Streams)
+	})
+}
+
+func TestAStreamWithoutWatchesThatRequiresALeaderEndsWithTheQuorum(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		strict, plain := r.raw(clientv3.WithRequireLeader(r.ctx), r.proxy.Endpoint), r.raw(r.ctx, r.proxy.Endpoint)
+		c.Member(0).Partition()
+		r.eventually("the partition to be noticed", func(s watchstream.Stats) bool { return s.UnwellMembers == 1 })
+		time.Sleep(2 * time.Second)
+		require.True(t, strict.ask(create(&pb.WatchCreateRequest{StartRevision: -1})).Canceled, "the quorum is still there")
+
+		c.Member(1).Stop()
+		_, err := strict.Recv()
+		require.Equal(t, rpctypes.ErrNoLeader, rpctypes.Error(err))
+		require.True(t, plain.ask(watchOf("/k")).Created)
+	})
+}
+
+func TestACallForOneMemberIsRefusedByAProxyThatStandsForSeveral(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(2))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		advertised := Start(t, c.Endpoints()[:1], serve.ProxyConfig{AdvertiseURL: "localhost:23790"})
+		for _, p := range []*Proxy{r.proxy, advertised} {
+			conn := r.dial(p.Endpoint)
+			_, err := pb.NewClusterClient(conn).MemberList(r.ctx, &pb.MemberListRequest{}) // as etcdctl --cluster does
+			require.NoError(t, err)
+			maintenance := pb.NewMaintenanceClient(conn)
+			_, defragment := maintenance.Defragment(r.ctx, &pb.DefragmentRequest{})
+			_, hash := maintenance.Hash(r.ctx, &pb.HashRequest{})
+			_, hashKV := maintenance.HashKV(r.ctx, &pb.HashKVRequest{})
+			_, move := maintenance.MoveLeader(r.ctx, &pb.MoveLeaderRequest{TargetID: c.Member(0).ID()})
+			for _, err := range []error{defragment, hash, hashKV, move} {
+				require.Equal(t, codes.FailedPrecondition, status.Code(err))
+				require.ErrorContains(t, err, "acts on one member")
+			}
+			_, err = maintenance.Status(r.ctx, &pb.StatusRequest{})
+			require.NoError(t, err)
+		}
+	})
+}
