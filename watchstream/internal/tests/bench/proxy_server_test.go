@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"runtime/pprof"
@@ -27,9 +28,14 @@ const (
 	direct     route = "direct"
 	grpcProxy  route = "grpc-proxy"
 	watchproxy route = "watchproxy"
+	// relay copies bytes between two sockets, which is the least that a hop can cost.
+	relay route = "relay"
 )
 
 var routes = []route{direct, grpcProxy, watchproxy}
+
+// columns are those of the proxies' table.
+var columns = []route{direct, grpcProxy, watchproxy, relay}
 
 // serveProxy is a proxy's process. It answers "cpu" with its microseconds so far and any other line
 // with its memory, and ends with stdin. $PROXY_PROFILE names a file for a CPU profile of ours.
@@ -38,7 +44,9 @@ func serveProxy(kind route, endpoint string) error {
 	if err != nil {
 		return err
 	}
-	newProxy := map[route]func(clientv3.Config) (func(net.Listener) error, error){grpcProxy: newGRPCProxy, watchproxy: newWatchproxy}[kind]
+	newProxy := map[route]func(clientv3.Config) (func(net.Listener) error, error){
+		grpcProxy: newGRPCProxy, watchproxy: newWatchproxy, relay: newRelay,
+	}[kind]
 	run, err := newProxy(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop()})
 	if err != nil {
 		return err
@@ -68,6 +76,28 @@ func newWatchproxy(cfg clientv3.Config) (func(net.Listener) error, error) {
 		return nil, err
 	}
 	return proxy.Serve, nil
+}
+
+func newRelay(cfg clientv3.Config) (func(net.Listener) error, error) {
+	pass := func(to, from net.Conn) {
+		// Hiding the types keeps io.Copy from splice, which takes more system calls for a small message.
+		_, _ = io.Copy(struct{ io.Writer }{to}, struct{ io.Reader }{from})
+		_ = to.Close()
+	}
+	return func(l net.Listener) error {
+		for {
+			client, err := l.Accept()
+			if err != nil {
+				return err
+			}
+			etcd, err := net.Dial("tcp", cfg.Endpoints[0])
+			if err != nil {
+				return err
+			}
+			go pass(etcd, client)
+			go pass(client, etcd)
+		}
+	}, nil
 }
 
 // newGRPCProxy leaves out the metrics interceptors and the port multiplexer of etcd's command, so it is a little faster.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -27,7 +28,7 @@ func (s samples[T]) add(r route, value T) { s[r] = append(s[r], value) }
 
 func (s samples[T]) addRow(work string, format func(T) string) {
 	row := []string{work}
-	for _, r := range routes {
+	for _, r := range columns {
 		if row = append(row, ""); len(s[r]) > 0 {
 			row[len(row)-1] = format(median(s[r]))
 		}
@@ -45,7 +46,7 @@ func orHang(d time.Duration) string {
 }
 
 // eachRoute measures the routes in turn, n times, each time with a new proxy.
-func (s *server) eachRoute(n int, measure func(r route, s *server, proxy *process)) {
+func (s *server) eachRoute(routes []route, n int, measure func(r route, s *server, proxy *process)) {
 	for range n {
 		for _, r := range routes {
 			s.through(r, func(s *server, proxy *process) { measure(r, s, proxy) })
@@ -62,7 +63,7 @@ func proxyFanOut(b *testing.B, clients, writes, rounds int) {
 	s := startServer(b)
 	times, cpu := samples[time.Duration]{}, samples[time.Duration]{}
 	watchers, perClient, perWatch := samples[int]{}, samples[int]{}, samples[int]{}
-	s.eachRoute(rounds, func(r route, s *server, proxy *process) {
+	s.eachRoute(routes, rounds, func(r route, s *server, proxy *process) {
 		ask := func(command string) int {
 			if proxy == nil {
 				return 0
@@ -124,7 +125,7 @@ func proxyFanOut(b *testing.B, clients, writes, rounds int) {
 func BenchmarkProxyLatency(b *testing.B) {
 	s := startServer(b)
 	event, read, open := samples[time.Duration]{}, samples[time.Duration]{}, samples[time.Duration]{}
-	s.eachRoute(3**rounds, func(r route, s *server, _ *process) {
+	s.eachRoute(columns, 3**rounds, func(r route, s *server, _ *process) {
 		cli := s.dial(stock, s.near)
 		defer s.hangUp(cli)
 		ch, arrivals := cli.Watch(b.Context(), "/k"), make(chan time.Time, 1)
@@ -146,10 +147,71 @@ func BenchmarkProxyLatency(b *testing.B) {
 	open.addRow("Open one watch", short)
 }
 
+// BenchmarkProxyHop measures what a hop costs its own process, which other work on the machine barely changes.
+func BenchmarkProxyHop(b *testing.B) {
+	const n = 3000
+	s := startServer(b)
+	read, event := samples[time.Duration]{}, samples[time.Duration]{}
+	s.eachRoute([]route{grpcProxy, watchproxy, relay}, *rounds, func(r route, s *server, proxy *process) {
+		cli := s.dial(stock, s.near)
+		defer s.hangUp(cli)
+		cpuOfOne := func(do func(int)) time.Duration {
+			before := proxy.ask(b, "cpu")
+			spread(n, 1, do)
+			return time.Duration(proxy.ask(b, "cpu")-before) * time.Microsecond / n
+		}
+		ch := cli.Watch(b.Context(), "/k")
+		event.add(r, cpuOfOne(func(int) {
+			s.put("/k", value)
+			assert.Len(b, (<-ch).Events, 1)
+		}))
+		read.add(r, cpuOfOne(func(int) {
+			_, err := cli.Get(b.Context(), "/k")
+			assert.NoError(b, err)
+		}))
+	})
+	event.addRow("The hop's CPU for one event", short)
+	read.addRow("The hop's CPU for one read", short)
+}
+
+// BenchmarkProxyLargeDelete watches as kube-apiserver does: a stream for each prefix, with previous values.
+func BenchmarkProxyLargeDelete(b *testing.B) {
+	const values, perTxn = 50_000, 100
+	s := startServer(b)
+	delays, large := samples[time.Duration]{}, strings.Repeat("v", 2048)
+	s.eachRoute([]route{direct, watchproxy}, 1, func(r route, s *server, _ *process) {
+		spread(values/perTxn, 4, func(txn int) {
+			puts := make([]clientv3.Op, perTxn)
+			for i := range puts {
+				puts[i] = clientv3.OpPut(fmt.Sprint("/pods/", txn*perTxn+i), large)
+			}
+			_, err := s.store.Txn(b.Context()).Then(puts...).Commit()
+			assert.NoError(b, err)
+		})
+		podClient, nodeClient := s.dial(stock, s.near), s.dial(stock, s.near)
+		pods := podClient.Watch(b.Context(), "/pods/", clientv3.WithPrefix(), clientv3.WithPrevKV())
+		nodes := nodeClient.Watch(b.Context(), "/nodes/", clientv3.WithPrefix(), clientv3.WithPrevKV())
+		_, err := s.store.Delete(b.Context(), "/pods/", clientv3.WithPrefix())
+		require.NoError(b, err)
+		var worst time.Duration
+		for ; len(pods) == 0; time.Sleep(5 * time.Millisecond) {
+			start := time.Now()
+			require.NoError(b, nodeClient.RequestProgress(b.Context()))
+			<-nodes
+			worst = max(worst, time.Since(start))
+		}
+		require.Len(b, (<-pods).Events, values)
+		delays.add(r, worst)
+		require.NoError(b, podClient.Close())
+		s.hangUp(nodeClient)
+	})
+	delays.addRow("Delete 50,000 values of 2 KB: worst progress of another prefix", short)
+}
+
 func BenchmarkProxyKill(b *testing.B) {
 	s := startServer(b)
 	delays := samples[time.Duration]{}
-	s.eachRoute(1, func(r route, s *server, _ *process) { delays.add(r, s.killDelay(stock, 60_000, false)) })
+	s.eachRoute(routes, 1, func(r route, s *server, _ *process) { delays.add(r, s.killDelay(stock, 60_000, false)) })
 	delays.addRow("Cancel 60,000 at once: worst delay to another", orHang)
 }
 

@@ -103,7 +103,7 @@ func short(d time.Duration) string {
 
 func printTables() {
 	printTable("WORK (medians)\tSTOCK\tOURS\tRATIO", table)
-	printTable("STOCK CLIENTS (medians)\tDIRECT\tGRPC-PROXY\tWATCHPROXY", proxyTable)
+	printTable("STOCK CLIENTS (medians)\tDIRECT\tGRPC-PROXY\tWATCHPROXY\tTCP RELAY", proxyTable)
 }
 
 func printTable(heading string, table [][]string) {
