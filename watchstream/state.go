@@ -30,11 +30,14 @@ const (
 	// CatchingUp is a watch that is being sent events from the past, because it began at an
 	// old revision, was paused or was disconnected. Only [Watcher.Watches] reports it.
 	CatchingUp
+	// Future is a watch that starts at a revision which the cluster has yet to reach, and gets no
+	// event until then. Only [Watcher.Watches] reports it.
+	Future
 )
 
 // String returns the state's name in lower case.
 func (s State) String() string {
-	if s < Connected || s > CatchingUp {
+	if s < Connected || s > Future {
 		return "State(" + strconv.Itoa(int(s)) + ")"
 	}
 	return report.State(s).String()

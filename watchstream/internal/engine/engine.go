@@ -40,7 +40,8 @@ type Counters struct {
 	control.Counters
 	// Watchers counts the sources that a server has.
 	Watches, Paused, Watchers, Streams int
-	Pauses                             uint64
+	// Delivered counts an event once for each sink that took it.
+	Pauses, Delivered uint64
 }
 
 // Host runs an engine's streams.

@@ -70,6 +70,7 @@ func (e *Engine) tellEvents(sub *Subscriber, b *batch.Batch) {
 	}
 	from := batch.FirstAfter(b.Events, at)
 	to := from + sub.sink.Deliver(b, from)
+	e.config.Counters.Delivered += uint64(to - from)
 	if to > from {
 		sub.cursor = b.Events[to-1].Kv.ModRevision
 	}

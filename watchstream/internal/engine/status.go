@@ -12,6 +12,8 @@ const (
 	Live
 	// CatchingUp is one that is being sent events from the past.
 	CatchingUp
+	// Future is one that starts at a revision which the server has yet to reach.
+	Future
 	// Paused is one whose sink has refused a batch.
 	Paused
 	// Resuming is one that was live, and waits for the server to accept it again.
@@ -63,6 +65,8 @@ func (sub *Subscriber) stage() Stage {
 		return Live
 	case !best.works() && (f.placement != refill || !best.stream.connected):
 		return Resuming
+	case best.stream.head > 0 && sub.position() > max(best.stream.head, best.stream.engine.timeline.Revision):
+		return Future
 	// On other servers the cursor of a quiet source never moves, so it would seem to catch up for ever.
 	case !best.synced && best.stream.server.TrustedProgress:
 		return CatchingUp

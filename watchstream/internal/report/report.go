@@ -23,10 +23,11 @@ const (
 	Failed
 	Opening
 	CatchingUp
+	Future
 )
 
 func (s State) String() string {
-	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed", "failed", "opening", "catching up"}[s-Connected]
+	return [...]string{"connected", "reconnecting", "stalled", "paused", "resumed", "failed", "opening", "catching up", "future revision"}[s-Connected]
 }
 
 // Change has the fields of watchstream.StateChange.
