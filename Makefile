@@ -22,7 +22,7 @@ FUZZ ?= 1m
 # Which benchmarks `make bench` runs.
 BENCH ?= .
 
-.PHONY: test test-load test-etcd37 test-proxy test-client35 test-footprint lint compat bench stress compare soak fuzz interop tidy
+.PHONY: test test-load test-etcd37 test-proxy test-client35 test-footprint test-alerts lint compat bench stress compare soak fuzz interop tidy
 
 # The contract takes longest, so it starts first.
 test:
@@ -43,6 +43,9 @@ test-client35: $(BIN)/etcd-3.5
 
 test-footprint:
 	.ci/footprint
+
+test-alerts: $(BIN)/promtool
+	.ci/alerts $<
 
 lint: $(LINT)
 	$(LINT) run ./...
@@ -91,5 +94,5 @@ $(APIDIFF):
 	GOBIN=$(BIN) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
 	mv $(BIN)/apidiff $@
 
-$(SERVERS) $(CLIENTS):
+$(SERVERS) $(CLIENTS) $(BIN)/promtool:
 	.ci/install-server $@

@@ -42,6 +42,8 @@ type Stats struct {
 	// [Watcher.Watches] shows whose it is.
 	OldestUnread time.Duration
 
+	// EventsDelivered counts events, once for each watch that was given them.
+	EventsDelivered uint64
 	// CancelsSent counts cancel requests sent to the server.
 	CancelsSent uint64
 	// CancelsCoalesced counts cancellations that needed no request, because others still used the same
@@ -85,6 +87,7 @@ func (w *Watcher) Stats() Stats {
 		BacklogBytes:     backlogs.Bytes,
 		BacklogPeakBytes: backlogs.PeakBytes,
 		OldestUnread:     backlogs.Age,
+		EventsDelivered:  c.Delivered,
 		CancelsSent:      c.CancelsSent,
 		CancelsCoalesced: c.CancelsCoalesced,
 		Reconnects:       streams.Reconnects,

@@ -12,13 +12,15 @@ type WatchInfo struct {
 	// Key and RangeEnd are the range as etcd has it, with any namespace. RangeEnd is
 	// "" for a single key, and "\x00" for all keys from Key on.
 	Key, RangeEnd string
-	// State is Opening, CatchingUp, Connected, Reconnecting, Stalled, Paused or Failed.
+	// State is Opening, Future, CatchingUp, Connected, Reconnecting, Stalled, Paused or Failed.
 	State State
 	// Member is the address of the member that serves the watch, or "" if there is none
 	// or it is not known.
 	Member string
 	// StandbyMember is that of the second member that serves it under [WithStandby], or "" if there is none.
 	StandbyMember string
+	// Client names the remote client's stream that the watch is for, if it is one of package serve.
+	Client string
 	// Revision is how far the watch has got: every event up to it has been read or is in the
 	// backlog. It is 0 while that is not known.
 	Revision int64
@@ -33,7 +35,7 @@ type WatchInfo struct {
 
 var stageStates = [...]State{
 	engine.Opening: Opening, engine.Live: Connected, engine.CatchingUp: CatchingUp, engine.Paused: Paused,
-	engine.Resuming: Reconnecting, engine.Stalled: Stalled, engine.Ended: Failed,
+	engine.Resuming: Reconnecting, engine.Stalled: Stalled, engine.Ended: Failed, engine.Future: Future,
 }
 
 // Watches yields every watch whose channel is still open, in no particular order. Use
@@ -47,7 +49,7 @@ func (w *Watcher) Watches() iter.Seq[WatchInfo] {
 		for st := range w.core().Watches() {
 			if !yield(WatchInfo{
 				Key: st.Spec.Key, RangeEnd: st.Spec.End, State: stageStates[st.Stage], Revision: st.Revision,
-				Member: st.Addr, StandbyMember: st.StandbyAddr,
+				Client: st.Client, Member: st.Addr, StandbyMember: st.StandbyAddr,
 				BacklogEvents: st.Events, BacklogBytes: st.Bytes, OldestUnread: st.Age,
 			}) {
 				return

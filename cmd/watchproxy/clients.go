@@ -13,6 +13,7 @@ import (
 	"github.com/watchstream/etcdwatch/cmd/watchproxy/internal/gateway"
 	"github.com/watchstream/etcdwatch/cmd/watchproxy/internal/port"
 	"github.com/watchstream/etcdwatch/watchstream/serve"
+	"github.com/watchstream/etcdwatch/watchstream/serve/servemetrics"
 )
 
 // clientServer is all that is served on --listen-addr.
@@ -20,18 +21,19 @@ type clientServer struct {
 	logger   *zap.Logger
 	security *serverTLS
 	proxy    *serve.Proxy
+	metrics  *servemetrics.Collector
 	gateway  *http.Server
 	// port is set by start.
 	port *port.Port
 }
 
 func (f *flags) newClientServer(cli *clientv3.Client, upstream *upstreamTLS, logger *zap.Logger) (*clientServer, error) {
-	s := &clientServer{logger: logger}
+	s := &clientServer{logger: logger, metrics: servemetrics.NewCollector()}
 	var err error
 	if s.security, err = f.serverTLS(logger); err != nil {
 		return nil, err
 	}
-	if s.proxy, err = f.newProxy(cli); err != nil {
+	if s.proxy, err = f.newProxy(cli, s.metrics); err != nil {
 		return nil, err
 	}
 	s.gateway, err = gateway.NewServer(gateway.Config{
@@ -58,7 +60,7 @@ func (s *clientServer) start(ctx context.Context, l net.Listener, failed func(er
 			failed(err)
 		}
 	}
-	go run(s.proxy.Serve, s.port.GRPC())
+	go run(s.proxy.Serve, s.metrics.Listener(s.port.GRPC()))
 	go run(s.gateway.Serve, s.port.HTTP())
 	go s.security.closeRevoked(ctx, s.port)
 }

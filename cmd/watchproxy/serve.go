@@ -20,6 +20,7 @@ import (
 	"github.com/watchstream/etcdwatch/cmd/watchproxy/internal/port"
 	"github.com/watchstream/etcdwatch/watchstream"
 	"github.com/watchstream/etcdwatch/watchstream/serve"
+	"github.com/watchstream/etcdwatch/watchstream/serve/servemetrics"
 )
 
 // signalContext ends with the cause that the process is to exit with. A second signal kills it.
@@ -82,7 +83,7 @@ func (f *flags) serve(ctx context.Context, logger *zap.Logger) error {
 		if err != nil {
 			return err
 		}
-		web := newWebServer(ctx, cli)
+		web := newWebServer(ctx, cli, server.metrics)
 		web.ErrorLog = newHTTPLog(logger)
 		if f.enablePprof {
 			web.Handler = withProfiles(web.Handler)
@@ -131,11 +132,11 @@ func (f *flags) newClient(upstream *upstreamTLS, logger *zap.Logger) (*clientv3.
 	}, opts...)
 }
 
-func (f *flags) newProxy(cli *clientv3.Client) (*serve.Proxy, error) {
+func (f *flags) newProxy(cli *clientv3.Client, metrics *servemetrics.Collector) (*serve.Proxy, error) {
 	cfg := serve.ProxyConfig{
 		AdvertiseURL:  f.advertiseURL,
 		Limits:        []serve.Option{serve.WithMaxWatches(f.maxWatches), serve.WithMaxQueued(f.maxQueued), serve.WithWatchMemory(int64(f.watchMemory))},
-		ServerOptions: append(f.keepaliveOptions(), grpc.MaxConcurrentStreams(uint32(f.maxStreams)), grpc.Creds(port.Credentials())),
+		ServerOptions: append(f.keepaliveOptions(), grpc.MaxConcurrentStreams(uint32(f.maxStreams)), grpc.Creds(port.Credentials()), metrics.ServerOption()),
 	}
 	proxy, err := serve.NewProxy(cli, cfg)
 	if err != nil { // all else has been checked

@@ -96,7 +96,10 @@ func TestTheMetricsAddressShowsWatchesAndReadiness(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, []string{"127.0.0.1:23790"}, members.Members[0].ClientURLs)
 	cli.Watch(ctx, "/<b>", clientv3.WithPrefix())
-	for path, want := range map[string]string{"/metrics": "\nwatchstream_watches 1\n", "/": "/&lt;b&gt;", "/debug/watches?format=json": `/\u003cb\u003e`} {
+	for path, want := range map[string]string{
+		"/metrics": "\nwatchstream_watches 1\n", "/metrics?calls": `grpc_server_started_total{grpc_method="Watch"`,
+		"/metrics?connections": "\nwatchstream_connections 1\n", "/": "/&lt;b&gt;", "/debug/watches?format=json": `/\u003cb\u003e`,
+	} {
 		_, page := proxy.get(t, path)
 		require.Contains(t, page, want)
 	}

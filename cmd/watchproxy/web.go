@@ -29,10 +29,10 @@ const readyTimeout = 900 * time.Millisecond
 const learnerPause = 50 * time.Millisecond
 
 // newWebServer returns the server of --metrics-addr. The proxy is not ready once ctx has ended.
-func newWebServer(ctx context.Context, cli *clientv3.Client) *http.Server {
+func newWebServer(ctx context.Context, cli *clientv3.Client, calls prometheus.Collector) *http.Server {
 	w := watchstream.WatcherOf(cli)
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(metrics.NewCollector(w), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(metrics.NewCollector(w), calls, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))

@@ -1,8 +1,9 @@
-// Package inspect serves a page that shows a Watcher's members, streams and watches, in the
+// Package inspect serves a page that shows a Watcher's members, streams and watches, the
+// clients that it serves as a proxy, and the last hundred watches that ended with an error, in the
 // manner of net/http/pprof.
 //
 // The page shows keys and addresses, so serve it only where you would serve pprof. It never
-// shows values, tokens or gRPC metadata.
+// shows values, tokens, or any gRPC metadata but a client's user agent.
 package inspect
 
 import (
@@ -17,7 +18,7 @@ import (
 // with a 400 that names it:
 //
 //   - prefix keeps only the watches whose key starts with it
-//   - limit is the most watches, and the most streams, to list: from 1 to 10000, and 100 by default
+//   - limit is the most rows of each list: from 1 to 10000, and 100 by default
 //   - format is html, the default, or json
 //
 // A request looks at every watch without holding any up, and keeps only those that it lists.

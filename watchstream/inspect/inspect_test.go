@@ -51,7 +51,8 @@ func TestAWatcherWithoutWatchesHasEmptyLists(t *testing.T) {
 	page := serve(w, http.MethodGet, "prefix=&limit=&format=").Body.String()
 	require.Contains(t, page, "No watch is open.")
 	require.Contains(t, page, "</html>")
-	require.Contains(t, serve(w, http.MethodGet, "format=json").Body.String(), `"members": [],`+"\n"+`  "streams": [],`+"\n"+`  "watches": []`)
+	require.Contains(t, serve(w, http.MethodGet, "format=json").Body.String(), `"members": [],`+"\n"+`  "streams": [],`+"\n"+`  "clients": [],`+"\n"+
+		`  "watches": [],`+"\n"+`  "ended": []`)
 }
 
 func TestTheMostStuckWatchesAreListedInOrder(t *testing.T) {

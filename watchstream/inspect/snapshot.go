@@ -26,19 +26,23 @@ type snapshot struct {
 	Totals  totals   `json:"totals"`
 	Members []member `json:"members"`
 	Streams []stream `json:"streams"`
+	Clients []client `json:"clients"`
 	Watches []watch  `json:"watches"`
+	Ended   []ended  `json:"ended"`
 }
 
 type totals struct {
 	Watches int `json:"watches"`
 	// Matching is how many watches have the prefix, listed or not, and Stuck how many of those are stuck.
-	Matching      int     `json:"matching"`
-	Stuck         int     `json:"stuck"`
-	ServerWatches int     `json:"server_watches"`
-	Streams       int     `json:"streams"`
-	UnwellMembers int     `json:"unwell_members"`
-	BacklogBytes  int64   `json:"backlog_bytes"`
-	OldestUnread  float64 `json:"oldest_unread_seconds"`
+	Matching       int     `json:"matching"`
+	Stuck          int     `json:"stuck"`
+	ServerWatches  int     `json:"server_watches"`
+	Streams        int     `json:"streams"`
+	Clients        int     `json:"clients"`
+	BlockedClients int     `json:"blocked_clients"`
+	UnwellMembers  int     `json:"unwell_members"`
+	BacklogBytes   int64   `json:"backlog_bytes"`
+	OldestUnread   float64 `json:"oldest_unread_seconds"`
 }
 
 type member struct {
@@ -64,6 +68,7 @@ type watch struct {
 	// Kind is "key", "prefix", "from key" or "range".
 	Kind          string  `json:"kind"`
 	State         string  `json:"state"`
+	Client        string  `json:"client"`
 	Stuck         bool    `json:"stuck"`
 	Member        string  `json:"member"`
 	StandbyMember string  `json:"standby_member"`
@@ -88,6 +93,10 @@ func takeSnapshot(ctx context.Context, w *watchstream.Watcher, q query) (snapsho
 		}
 	}
 	s.listStreams(pool.Streams(), q.limit)
+	hub := (*core.Watcher)(w).Hub()
+	s.listClients(hub.Clients(), q.limit)
+	_, latest := hub.Endings()
+	s.listEnded(latest, q)
 	return s, s.listWatches(ctx, w.Watches(), q)
 }
 
@@ -140,8 +149,8 @@ func (s *snapshot) listWatches(ctx context.Context, all iter.Seq[watchstream.Wat
 	s.Watches = make([]watch, len(top))
 	for i, info := range top {
 		s.Watches[i] = watch{
-			Key: text(info.Key), RangeEnd: text(info.RangeEnd), Kind: kind(info), State: info.State.String(), Stuck: stuck(info),
-			Member: text(info.Member), StandbyMember: text(info.StandbyMember), Revision: info.Revision,
+			Key: text(info.Key), RangeEnd: text(info.RangeEnd), Kind: kind(info.Key, info.RangeEnd), State: info.State.String(), Stuck: stuck(info),
+			Client: text(info.Client), Member: text(info.Member), StandbyMember: text(info.StandbyMember), Revision: info.Revision,
 			BacklogEvents: info.BacklogEvents, BacklogBytes: info.BacklogBytes, OldestUnread: info.OldestUnread.Seconds(),
 		}
 	}
@@ -168,13 +177,13 @@ func trueFirst(a, b bool) int {
 	return 1
 }
 
-func kind(w watchstream.WatchInfo) string {
-	switch w.RangeEnd {
+func kind(key, rangeEnd string) string {
+	switch rangeEnd {
 	case "":
 		return "key"
 	case "\x00":
 		return "from key"
-	case clientv3.GetPrefixRangeEnd(w.Key):
+	case clientv3.GetPrefixRangeEnd(key):
 		return "prefix"
 	}
 	return "range"

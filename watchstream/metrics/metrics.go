@@ -1,8 +1,8 @@
 // Package metrics exports a Watcher's [watchstream.Stats] to Prometheus. It is a
 // package of its own so that watchstream does not link Prometheus.
 //
-// Every name starts with "watchstream_" and no metric has a label. To export
-// several Watchers, tell them apart with [prometheus.WrapRegistererWith].
+// Every name starts with "watchstream_", and no label grows with keys, watches or
+// clients. To export several Watchers, tell them apart with [prometheus.WrapRegistererWith].
 package metrics
 
 import (
@@ -46,6 +46,8 @@ var all = []metric{
 		func(s watchstream.Stats) int64 { return s.BacklogPeakBytes }),
 	gauge("oldest_unread_seconds", "How long the oldest response that no consumer has taken has waited.",
 		func(s watchstream.Stats) float64 { return s.OldestUnread.Seconds() }),
+	counter("delivered_events_total", "Events, counted once for each watch that was given them.",
+		func(s watchstream.Stats) uint64 { return s.EventsDelivered }),
 	counter("cancels_sent_total", "Cancel requests sent to the server.",
 		func(s watchstream.Stats) uint64 { return s.CancelsSent }),
 	counter("cancels_coalesced_total", "Cancellations that needed no request.",
@@ -68,8 +70,8 @@ func counter(name, help string, field func(watchstream.Stats) uint64) metric {
 	return metric{describe(name, help), prometheus.CounterValue, func(s watchstream.Stats) float64 { return float64(field(s)) }}
 }
 
-func describe(name, help string) *prometheus.Desc {
-	return prometheus.NewDesc("watchstream_"+name, help, nil, nil)
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("watchstream_"+name, help, labels, nil)
 }
 
 // NewCollector returns a collector that reads w's Stats once per scrape, so that
@@ -87,6 +89,8 @@ func (c collector) Describe(descs chan<- *prometheus.Desc) {
 	for _, m := range all {
 		descs <- m.desc
 	}
+	descs <- endedWatches
+	descs <- memberHealth
 }
 
 func (c collector) Collect(samples chan<- prometheus.Metric) {
@@ -94,4 +98,6 @@ func (c collector) Collect(samples chan<- prometheus.Metric) {
 	for _, m := range all {
 		samples <- prometheus.MustNewConstMetric(m.desc, m.kind, m.value(stats))
 	}
+	c.collectEndedWatches(samples)
+	c.collectMemberHealth(samples)
 }

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/watchstream/etcdwatch/watchstream"
+	"github.com/watchstream/etcdwatch/watchstream/serve/servemetrics"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -64,17 +65,18 @@ func TestANilWatcherFailsToRegister(t *testing.T) {
 func TestTheManualNamesExactlyTheMetricsThatExist(t *testing.T) {
 	page, err := os.ReadFile("../../docs/metrics.md")
 	require.NoError(t, err)
-	registry := prometheus.NewPedanticRegistry()
-	require.NoError(t, registry.Register(idleCollector()))
-	families, err := registry.Gather()
-	require.NoError(t, err)
+	// Some metrics have no series while there is no server, so the names come from their descriptions.
+	descs := make(chan *prometheus.Desc, 100)
+	idleCollector().Describe(descs)
+	servemetrics.NewCollector().Describe(descs)
+	close(descs)
 	var exported []string
-	for _, f := range families {
-		name := f.GetName()
+	for desc := range descs {
+		name := regexp.MustCompile(`fqName: "(\w+)"`).FindStringSubmatch(desc.String())[1]
 		exported = append(exported, name)
 		require.True(t, strings.Contains(string(page), "| `"+name+"` |"), "%s is not in the table", name)
 	}
-	for _, name := range regexp.MustCompile(`watchstream_\w+`).FindAllString(string(page), -1) {
+	for _, name := range regexp.MustCompile(`(watchstream|grpc_server)_\w+`).FindAllString(string(page), -1) {
 		require.Contains(t, exported, name)
 	}
 }

@@ -123,6 +123,7 @@ func (c *session) openedOnEtcd(t *tap, h wire.Header) error {
 	if lost == nil {
 		return nil
 	}
+	c.outlet.RecordEnding(c.outlet.Status(t).Spec, lost)
 	c.outlet.Cancel(t)
 	return c.sendLost(&t.State, present, lost)
 }

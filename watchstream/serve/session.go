@@ -11,7 +11,9 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/collection"
 	"github.com/watchstream/etcdwatch/watchstream/internal/core"
@@ -32,6 +34,7 @@ type (
 type session struct {
 	server *Server
 	stream pb.Watch_WatchServer
+	client *delivery.Client
 	// upstream has the metadata for requests to etcd.
 	upstream       context.Context
 	requiresLeader bool
@@ -79,13 +82,13 @@ type request struct {
 
 func newSession(s *Server, stream pb.Watch_WatchServer) *session {
 	c := &session{
-		server: s, stream: stream, tab: tab{quota: &s.quota},
+		server: s, stream: stream, client: describeClient(stream.Context()), tab: tab{quota: &s.quota},
 		bell: make(chan struct{}, 1), asked: make(chan struct{}, 1), failure: make(chan error, 1), over: make(chan struct{}), received: make(chan struct{}),
 	}
 	c.upstream = upstreamContext(stream.Context())
 	md, _ := metadata.FromOutgoingContext(c.upstream)
 	c.requiresLeader = md[rpctypes.MetadataRequireLeaderKey] != nil
-	c.outlet = core.NewOutlet[watch](c.upstream, s.watcher, c.ring)
+	c.outlet = core.NewOutlet[watch](c.upstream, s.watcher, c.client, c.ring)
 	s.quota.streams.Add(1)
 	return c
 }
@@ -140,6 +143,8 @@ func (c *session) accept(req *pb.WatchRequest) error {
 func (c *session) acceptCreate(req *pb.WatchCreateRequest) error {
 	keys := len(req.Key) + len(req.RangeEnd)
 	if refusal := c.tab.takeWatch(keys); refusal != noRefusal {
+		spec := wire.Spec{Key: string(req.Key), End: string(req.RangeEnd)}
+		c.outlet.RecordEnding(spec, status.Error(codes.ResourceExhausted, c.server.quota.explain(refusal)))
 		return c.enqueue(request{kind: wire.Create, refusal: refusal})
 	}
 	t := &tap{State: watch{id: req.WatchId, resume: req.StartRevision, keys: keys, fragment: req.Fragment, progressNotify: req.ProgressNotify}}
@@ -242,7 +247,11 @@ func (c *session) sendNotices(buf []notice) (notices []notice, err error) {
 	return notices, err
 }
 
-func (c *session) sendResponse(r *pb.WatchResponse) error { return c.stream.Send(r) }
+func (c *session) sendResponse(r *pb.WatchResponse) error {
+	c.client.BeginSend()
+	defer c.client.EndSend(r.Header.Revision)
+	return c.stream.Send(r)
+}
 
 // tidyUp gives back all that the stream has.
 func (c *session) tidyUp() {

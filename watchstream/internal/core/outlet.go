@@ -27,12 +27,12 @@ var errTokenHeld = status.Error(codes.Unavailable, "watchstream: etcd neither ac
 
 // NewOutlet returns an outlet for watches with the outgoing metadata of ctx. wake is called whenever it
 // has more to take, and must not block.
-func NewOutlet[T any](ctx context.Context, w *Watcher, wake func()) *delivery.Outlet[T] {
+func NewOutlet[T any](ctx context.Context, w *Watcher, client *delivery.Client, wake func()) *delivery.Outlet[T] {
 	// A group of their own keeps what remote clients do from the streams of the Watcher's callers.
 	key := "outlet" + GroupKey(ctx)
 	md, _ := metadata.FromOutgoingContext(ctx)
 	hasToken := md[rpctypes.TokenFieldNameGRPC] != nil || md[rpctypes.TokenFieldNameSwagger] != nil
-	return delivery.NewOutlet[T](w.hub, func(first wire.Spec) *engine.Engine {
+	return delivery.NewOutlet[T](w.hub, client, func(first wire.Spec) *engine.Engine {
 		g := w.pool.outletGroup(ctx, key, first)
 		g.remoteToken = hasToken
 		return g.engine

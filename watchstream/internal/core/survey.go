@@ -9,6 +9,9 @@ import (
 // Backlogs measures what all consumers have yet to read.
 func (w *Watcher) Backlogs() delivery.Totals { return w.hub.Totals() }
 
+// Hub returns what knows of the Watcher's remote clients, and of the watches that have ended.
+func (w *Watcher) Hub() *delivery.Hub { return w.hub }
+
 // Watches yields the status of every watch whose channel is open, and of every tap. It holds the mutex
 // for one slice of them at a time, and not while the loop's body runs.
 func (w *Watcher) Watches() iter.Seq[delivery.Status] {

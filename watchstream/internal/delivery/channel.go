@@ -136,6 +136,7 @@ func (c *Channel) Checkpoint(w Watch, h wire.Header) {
 func (c *Channel) End(w Watch, e engine.Ending) {
 	b := c.backlogFor(w)
 	b.hub.paused.forget(b)
+	b.hub.endings.add(e, "")
 	b.ending = &ending{spec: *e.Spec, response: b.hub.failures.response(e)}
 	b.schedule()
 }

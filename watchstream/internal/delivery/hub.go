@@ -50,7 +50,9 @@ type Hub struct {
 	overdue  *time.Timer // nil unless a search for overdue backlogs is scheduled or running
 	epoch    time.Time
 	failures failures
-	outlets  collection.Table[outlet, outlet] // those that have taps
+	outlets  collection.Table[outlet, outlet]   // those that have taps
+	clients  collection.Table[*Client, *Client] // those whose outlet is open
+	endings  endings
 	closed   bool
 }
 

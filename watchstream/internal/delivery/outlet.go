@@ -26,7 +26,8 @@ var ErrClosed = errors.New("watchstream: the Watcher is closed")
 // T is what the owner keeps for each watch. The exported methods take the mutex. Take and Release are
 // for one goroutine.
 type Outlet[T any] struct {
-	queue queue[Label[T]]
+	queue  queue[Label[T]]
+	client *Client
 	// engineFor chooses the engine of all taps, by the first of them.
 	engineFor func(first wire.Spec) *engine.Engine
 	engine    *engine.Engine
@@ -61,9 +62,12 @@ type outlet interface {
 
 // NewOutlet returns an outlet without watches. Both functions are called under the mutex, and must not
 // block: engineFor for a watch that has no other beside it, and wake whenever there is more to take.
-func NewOutlet[T any](h *Hub, engineFor func(wire.Spec) *engine.Engine, wake func()) *Outlet[T] {
-	o := &Outlet[T]{engineFor: engineFor, wake: wake}
+func NewOutlet[T any](h *Hub, client *Client, engineFor func(wire.Spec) *engine.Engine, wake func()) *Outlet[T] {
+	o := &Outlet[T]{client: client, engineFor: engineFor, wake: wake}
 	o.queue.hub, o.queue.consumer = h, o
+	h.lock()
+	defer h.unlock()
+	h.clients.Set(client, client)
 	return o
 }
 
@@ -81,6 +85,7 @@ func (o *Outlet[T]) Open(t *Tap[T], spec wire.Spec, revision int64) bool {
 	}
 	h.outlets.Set(o, o)
 	o.taps.Push(t)
+	o.client.watches.Add(1)
 	t.outlet = o
 	if e != o.engine { // which numbers its calls afresh
 		o.engine, o.audience, o.question = e, engine.Audience{}, 0
@@ -108,6 +113,7 @@ func (o *Outlet[T]) cancel(t *Tap[T]) {
 
 func (o *Outlet[T]) forget(t *Tap[T]) {
 	o.taps.Remove(t)
+	o.client.watches.Add(-1)
 	if o.taps.Empty() {
 		o.queue.hub.outlets.Delete(o)
 	}
@@ -118,6 +124,13 @@ func (o *Outlet[T]) Status(t *Tap[T]) engine.Status {
 	o.queue.hub.lock()
 	defer o.queue.hub.unlock()
 	return t.subscriber.Status()
+}
+
+// RecordEnding records that the owner has itself refused or ended a watch.
+func (o *Outlet[T]) RecordEnding(spec wire.Spec, err error) {
+	o.queue.hub.lock()
+	defer o.queue.hub.unlock()
+	o.queue.hub.endings.add(engine.Ending{Spec: &spec, Err: err}, o.client.Name)
 }
 
 // Ask has every tap given an [Answer] that is no older than the first call with that question. Zero
@@ -189,6 +202,7 @@ func (o *Outlet[T]) Close() {
 	o.queue.hub.lock()
 	defer o.queue.hub.unlock()
 	o.shut(nil)
+	o.queue.hub.clients.Delete(o.client)
 }
 
 // shut cancels every tap. If there is an ending, each is given it.
@@ -298,7 +312,7 @@ func (o *Outlet[T]) statuses() iter.Seq[Status] {
 			if u.Events > 0 {
 				u.Age = o.measure(o.queue.hub.now()).Age
 			}
-			if !yield(Status{t.subscriber.Status(), u}) {
+			if !yield(Status{t.subscriber.Status(), u, o.client.Name}) {
 				return
 			}
 		}

@@ -116,6 +116,7 @@ func (t *Tap[T]) Checkpoint(h wire.Header) {
 // End implements [engine.Sink].
 func (t *Tap[T]) End(e engine.Ending) {
 	t.outlet.forget(t)
+	t.outlet.queue.hub.endings.add(e, t.outlet.client.Name)
 	t.outlet.pushHeader(Label[T]{Tap: t, Kind: Finished, Ending: &e}, e.Header)
 }
 

@@ -27,6 +27,8 @@ type Unread struct {
 type Status struct {
 	engine.Status
 	Unread
+	// Client is the name of a tap's client, or "".
+	Client string
 }
 
 // Totals describes all backlogs together.

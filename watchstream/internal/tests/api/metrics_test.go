@@ -28,10 +28,14 @@ func scrape(t *testing.T, c prometheus.Collector) map[string]float64 {
 	require.NoError(t, err)
 	values := map[string]float64{}
 	for _, f := range families {
-		require.Len(t, f.GetMetric(), 1)
-		m := f.GetMetric()[0]
-		require.Empty(t, m.GetLabel())
-		values[f.GetName()] = m.GetGauge().GetValue() + m.GetCounter().GetValue()
+		for _, m := range f.GetMetric() {
+			name := f.GetName()
+			for _, label := range m.GetLabel() {
+				require.Contains(t, []string{"reason", "member", "health"}, label.GetName())
+				name += " " + label.GetValue()
+			}
+			values[name] = m.GetGauge().GetValue() + m.GetCounter().GetValue()
+		}
 	}
 	return values
 }
