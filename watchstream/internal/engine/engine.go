@@ -95,14 +95,15 @@ func New(config *Config, host Host) *Engine {
 // Subscribe starts sub from the given revision, or from the present if that is 0. Its responses go to
 // sink until it ends or is cancelled.
 func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision int64) {
-	*sub = Subscriber{sink: sink, cursor: now, progressCall: e.progressCalls}
-	if revision != 0 {
-		// A negative revision is left for the server to refuse, because some callers identify the server
-		// by how it does.
-		sub.cursor = max(revision, -1) - 1
-	}
+	e.SubscribeWith(sub, sink, spec, revision, revision)
+}
+
+// SubscribeWith is Subscribe for one of several twins that start together, so that one watcher fetches the
+// history of all. earliest is the lowest of their revisions, and must be positive unless it is revision.
+func (e *Engine) SubscribeWith(sub *Subscriber, sink Sink, spec wire.Spec, revision, earliest int64) {
+	*sub = Subscriber{sink: sink, cursor: cursorBefore(revision), progressCall: e.progressCalls}
 	e.count(+1)
-	wanted := feed{spec: spec, cursor: sub.cursor, era: e.timeline.era}
+	wanted := feed{spec: spec, cursor: cursorBefore(earliest), era: e.timeline.era}
 	if twin := e.unsentTwin(&wanted); twin != nil {
 		twin.attach(sub)
 	} else {
@@ -111,6 +112,15 @@ func (e *Engine) Subscribe(sub *Subscriber, sink Sink, spec wire.Spec, revision 
 		e.begin(f)
 	}
 	e.finishCall()
+}
+
+// cursorBefore leaves a negative revision for the server to refuse, because some callers identify the
+// server by how it does.
+func cursorBefore(revision int64) int64 {
+	if revision == 0 {
+		return now
+	}
+	return max(revision, -1) - 1
 }
 
 // Cancel removes sub, and does not tell its sink. It does nothing if sub has ended.
