@@ -46,6 +46,12 @@ func (h *history) saw(revision int64) {
 	}
 }
 
+// mayBePast reports whether a watch from revision is likely to have history to fetch.
+func (h *history) mayBePast(revision int64) bool {
+	highest := h.highest.Load()
+	return revision > 0 && (revision <= highest || highest == 0)
+}
+
 // read makes a quorum read of key at revision, and returns the cluster's present revision.
 func (h *history) read(ctx context.Context, key string, revision int64) (present int64, err error) {
 	if h.conn == nil {

@@ -25,11 +25,12 @@ var errReconnect = status.Error(codes.Unavailable, "watchstream: the server is s
 // The events in its responses are shared between clients, so an interceptor must not edit them.
 type Server struct {
 	pb.UnimplementedWatchServer
-	watcher *core.Watcher
-	router  *failover.Client
-	history history
-	quota   quota
-	pacer   pacer
+	watcher  *core.Watcher
+	router   *failover.Client
+	history  history
+	quota    quota
+	catchUps catchUps
+	pacer    pacer
 
 	closing   chan struct{}
 	closeOnce sync.Once

@@ -6,7 +6,6 @@ import (
 	"io"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -29,13 +28,14 @@ type (
 	notice = delivery.Notice[watch]
 )
 
-// session is one client's stream. Its receiver waits for nothing but Recv: it starts each new
-// watch at once, and queues the request. Its sender alone calls Send, and owns the protocol's state.
+// session is one client's stream. Its receiver waits for nothing but Recv: it has each new
+// watch started, and queues the request. Its sender alone calls Send, and owns the protocol's state.
 type session struct {
 	server *Server
 	stream pb.Watch_WatchServer
 	client *delivery.Client
-	// upstream has the metadata for requests to etcd.
+	// upstream has the metadata for requests to etcd, and group is the same for streams that share watches.
+	group          string
 	upstream       context.Context
 	requiresLeader bool
 	outlet         *delivery.Outlet[watch]
@@ -46,9 +46,6 @@ type session struct {
 	failure     chan error
 	// over is closed when the handler returns, and received when the receiver has.
 	over, received chan struct{}
-
-	// refusedOpen is set once the outlet has refused a watch, because it or the Watcher is closed.
-	refusedOpen atomic.Bool
 
 	mu       sync.Mutex
 	requests collection.FIFO[request]
@@ -86,6 +83,7 @@ func newSession(s *Server, stream pb.Watch_WatchServer) *session {
 		bell: make(chan struct{}, 1), asked: make(chan struct{}, 1), failure: make(chan error, 1), over: make(chan struct{}), received: make(chan struct{}),
 	}
 	c.upstream = upstreamContext(stream.Context())
+	c.group = core.GroupKey(c.upstream)
 	md, _ := metadata.FromOutgoingContext(c.upstream)
 	c.requiresLeader = md[rpctypes.MetadataRequireLeaderKey] != nil
 	c.outlet = core.NewOutlet[watch](c.upstream, s.watcher, c.client, c.ring)
@@ -157,9 +155,11 @@ func (c *session) acceptCreate(req *pb.WatchCreateRequest) error {
 		FilterPut:    slices.Contains(req.Filters, pb.WatchCreateRequest_NOPUT),
 		FilterDelete: slices.Contains(req.Filters, pb.WatchCreateRequest_NODELETE),
 	}
-	if !c.outlet.Open(t, spec, req.StartRevision) {
-		c.refusedOpen.Store(true)
-		c.ring()
+	opening := delivery.Opening[watch]{Outlet: c.outlet, Tap: t, Revision: req.StartRevision}
+	if c.server.history.mayBePast(req.StartRevision) {
+		c.server.catchUps.open(twinKey{c.group, spec}, opening)
+	} else {
+		delivery.Open(spec, opening)
 	}
 	return nil
 }
@@ -200,7 +200,7 @@ func (c *session) send() {
 func (c *session) sendUntilOver() error {
 	notices := make([]notice, 0, 2) // it grows, up to a turn, only for a client that is busy
 	for {
-		if c.server.closed() || c.refusedOpen.Load() {
+		if c.server.closed() {
 			c.leave(errReconnect)
 		}
 		busy, err := c.answerRequests()

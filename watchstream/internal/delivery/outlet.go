@@ -71,13 +71,32 @@ func NewOutlet[T any](h *Hub, client *Client, engineFor func(wire.Spec) *engine.
 	return o
 }
 
-// Open starts t, and does not wait for the server. It reports false if the outlet or the Watcher is closed.
-func (o *Outlet[T]) Open(t *Tap[T], spec wire.Spec, revision int64) bool {
-	h := o.queue.hub
+// Opening is a tap that is to start from a revision, or from the present if that is 0.
+type Opening[T any] struct {
+	Outlet   *Outlet[T]
+	Tap      *Tap[T]
+	Revision int64
+}
+
+// Open starts taps of one hub with the same spec, and does not wait for the server. If there are several,
+// their revisions must be positive and ascending, and they fetch their history through one watcher.
+func Open[T any](spec wire.Spec, twins ...Opening[T]) {
+	h := twins[0].Outlet.queue.hub
 	h.lock()
 	defer h.unlock()
-	if o.closed || h.closed {
-		return false
+	for _, twin := range twins {
+		twin.Outlet.open(twin.Tap, spec, twin.Revision, twins[0].Revision)
+	}
+}
+
+// open does nothing once the owner has closed the outlet. If the Watcher is closed, it finishes t.
+func (o *Outlet[T]) open(t *Tap[T], spec wire.Spec, revision, earliest int64) {
+	h := o.queue.hub
+	if h.closed && !o.closed {
+		o.pushHeader(Label[T]{Tap: t, Kind: Finished, Ending: &engine.Ending{Err: ErrClosed}}, wire.Header{})
+	}
+	if h.closed || o.closed {
+		return
 	}
 	e := o.engine
 	if o.taps.Empty() {
@@ -90,11 +109,10 @@ func (o *Outlet[T]) Open(t *Tap[T], spec wire.Spec, revision int64) bool {
 	if e != o.engine { // which numbers its calls afresh
 		o.engine, o.audience, o.question = e, engine.Audience{}, 0
 	}
-	e.Subscribe(&t.subscriber, t, spec, revision)
+	e.SubscribeWith(&t.subscriber, t, spec, revision, earliest)
 	if o.question != 0 { // the answer must speak for t too
 		e.RequestProgress(&o.audience)
 	}
-	return true
 }
 
 // Cancel ends t with no further notice, though some may be in the queue. It may have ended already.

@@ -51,8 +51,10 @@ func serveProxy(kind route, endpoint string) error {
 	if err != nil {
 		return err
 	}
-	if profile, err := os.Create(os.Getenv("PROXY_PROFILE")); kind == watchproxy && err == nil && pprof.StartCPUProfile(profile) == nil {
-		defer pprof.StopCPUProfile()
+	if kind == watchproxy {
+		if profile, err := os.Create(os.Getenv("PROXY_PROFILE")); err == nil && pprof.StartCPUProfile(profile) == nil {
+			defer pprof.StopCPUProfile()
+		}
 	}
 	go run(l) //nolint:errcheck // it serves until the process ends
 	fmt.Println(l.Addr())

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -257,6 +258,47 @@ func TestACallForOneMemberIsRefusedByAProxyThatStandsForSeveral(t *testing.T) {
 			}
 			_, err = maintenance.Status(r.ctx, &pb.StatusRequest{})
 			require.NoError(t, err)
+		}
+	})
+}
+
+func TestTwinsThatResumeTogetherShareAWatcherAndEachGetsItsOwnHistory(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		const compacted = 5
+		r := newRig(t)
+		revisions := r.fill("/k", 20, 0)
+		_, err := r.cluster.Client().Compact(r.ctx, revisions[compacted])
+		require.NoError(t, err)
+		streams := make([]*raw, len(revisions))
+		for i := range streams {
+			streams[i] = r.raw(r.ctx, r.proxy.Endpoint)
+		}
+		for i, s := range slices.Backward(streams) {
+			s.send(create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: revisions[i]}))
+			time.Sleep(time.Millisecond)
+		}
+		for range 200 {
+			require.LessOrEqual(t, r.proxy.Watcher.Stats().Feeds, 3)
+			time.Sleep(5 * time.Millisecond)
+		}
+
+		revisions = append(revisions, r.put("/k", ""))
+		for i, s := range streams {
+			require.True(t, s.recv().Created)
+			if i < compacted {
+				require.Equal(t, revisions[compacted], s.recv().CompactRevision)
+				continue
+			}
+			var got []int64
+			for len(got) < len(revisions[i:]) {
+				resp := s.recv()
+				require.NotEmpty(t, resp.Events)
+				for _, ev := range resp.Events {
+					got = append(got, ev.Kv.ModRevision)
+				}
+			}
+			require.Equal(t, revisions[i:], got)
 		}
 	})
 }
