@@ -29,6 +29,10 @@ const handshakeTime = 100 * time.Millisecond
 // idle. It is closed if it stays silent for pingTimeout.
 const pingInterval, pingTimeout = 20 * time.Second, 20 * time.Second
 
+// With windows of a fixed size, gRPC does not answer each request with a ping that measures the link. These
+// let the largest request that etcd takes by default through without a wait.
+const streamWindow, connectionWindow = 2 << 20, 16 << 20
+
 // ProxyConfig configures a [Proxy]. The zero value will do.
 type ProxyConfig struct {
 	// AdvertiseURL takes the place of every member's client URLs in the member list, so that
@@ -75,6 +79,8 @@ func NewProxy(cli *clientv3.Client, cfg ProxyConfig) (*Proxy, error) {
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingInterval, Timeout: pingTimeout}),
 		// gRPC's default would hang up on clients that ping as often as etcd lets them.
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
+		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticConnWindowSize(connectionWindow),
 		// Most connections are idle, and there may be tens of thousands.
 		grpc.ReadBufferSize(4 << 10),
 	}, cfg.ServerOptions)...)
