@@ -155,11 +155,11 @@ func (c *session) acceptCreate(req *pb.WatchCreateRequest) error {
 		FilterPut:    slices.Contains(req.Filters, pb.WatchCreateRequest_NOPUT),
 		FilterDelete: slices.Contains(req.Filters, pb.WatchCreateRequest_NODELETE),
 	}
-	opening := delivery.Opening[watch]{Outlet: c.outlet, Tap: t, Revision: req.StartRevision}
+	o := opening{Outlet: c.outlet, Tap: t, Revision: req.StartRevision}
 	if c.server.history.mayBePast(req.StartRevision) {
-		c.server.catchUps.open(twinKey{c.group, spec}, opening)
+		c.server.catchUps.open(twinKey{c.group, spec}, o)
 	} else {
-		delivery.Open(spec, opening)
+		delivery.Open(spec, o)
 	}
 	return nil
 }
