@@ -123,6 +123,9 @@ func (f *flags) newClient(upstream *upstreamTLS, logger *zap.Logger) (*clientv3.
 	redial := backoff.DefaultConfig
 	redial.MaxDelay = 3 * time.Second
 	dial := []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: 20 * time.Second})}
+	// gRPC would grow its windows to this size by itself, but at the cost of a ping for nearly every response.
+	const window = 16 << 20
+	dial = append(dial, grpc.WithStaticStreamWindowSize(window), grpc.WithStaticConnWindowSize(window))
 	if upstream != nil {
 		dial = append(dial, grpc.WithTransportCredentials(upstream.credentials()))
 	}

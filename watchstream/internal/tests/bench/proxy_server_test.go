@@ -69,6 +69,7 @@ func serveProxy(kind route, endpoint string) error {
 }
 
 func newWatchproxy(cfg clientv3.Config) (func(net.Listener) error, error) {
+	cfg.DialOptions = []grpc.DialOption{grpc.WithStaticStreamWindowSize(16 << 20), grpc.WithStaticConnWindowSize(16 << 20)} // as the command has them
 	cli, err := watchstream.NewClient(cfg)
 	if err != nil {
 		return nil, err
