@@ -67,7 +67,7 @@ compare:
 soak:
 	COMPARE_SEEDS=3000 COMPARE_FROM=1000 go test -count 1 -timeout 0 -run TestSeeds $(COMPARE)
 	SCHEDULES=100000 go test -count 1 -v -timeout 0 -run TestSimulation ./watchstream/internal/tests/sim
-	FLEET=10000 go test -count 1 -v -run TestLoadFleet ./watchstream/internal/...
+	FLEET=10000 go test -count 1 -v -timeout 0 -run TestLoadFleet ./watchstream/internal/...
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestLoadChaos$$' $(CONTRACT)
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run Chaos ./watchstream/internal/tests/informer
 

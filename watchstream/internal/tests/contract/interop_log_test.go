@@ -54,7 +54,7 @@ func loggingServer(t *testing.T, name string) (addr string, lines func() int) {
 	}
 }
 
-// jwtFor asks for tokens that soon expire. Checks would keep a simple token alive.
+// jwtFor asks for tokens that soon expire, however often they are used.
 func jwtFor(t *testing.T) string {
 	key := filepath.Join(t.TempDir(), "key")
 	require.NoError(t, os.WriteFile(key, []byte("a key for this test"), 0o600))
