@@ -90,10 +90,10 @@ func (h *Health) Answer(c Check, a Answer) {
 	}
 }
 
-// check plans a check of m, unless one of the same kind is in flight.
+// check plans a check of m, unless one of the same kind is in flight or has only just failed.
 func (h *Health) check(m *member, k Kind) {
 	x := m.exchange(k)
-	if x.inFlight {
+	if x.inFlight || (x.waiting() && h.now-x.sent < h.period()/2) {
 		return
 	}
 	if !x.waiting() {
@@ -122,18 +122,20 @@ func (h *Health) planChecks() {
 	for _, m := range h.members {
 		h.compareRevision(m)
 		h.compareTerm(m)
-		if m.probe.sent == 0 || (m.streams > 0 && h.now-max(m.heard, m.probe.sent) >= period) {
-			h.check(m, Probe)
-		}
-		if m.probe.waiting() && h.now-m.probe.sent >= period/2 { // it may have failed
+		if !m.checked() || m.probe.waiting() || (m.streams > 0 && h.now-max(m.heard, m.probe.sent) >= period) {
 			h.check(m, Probe)
 		}
 		if h.needsQuorumCheck(m) {
-			h.check(m, Probe)
 			h.check(m, Quorum)
 		}
 		if m.symptom != None && (m.doubted >= m.since || (m.streams > 0 && (m.refusal != None || h.now-m.since >= h.timeout/2))) {
 			h.seekProof(m, period)
+		}
+	}
+	// A quorum check that waits shows a lag only once a probe that is no older has come through.
+	for _, m := range h.members {
+		if m.quorum.inFlight && m.probe.sent < m.quorum.sent {
+			h.check(m, Probe)
 		}
 	}
 	h.takeTurn(period)
@@ -203,7 +205,6 @@ func (h *Health) seekProof(m *member, period time.Duration) {
 	}
 	for _, r := range h.members {
 		if x := r.exchange(m.proof()); r.betterThan(m) && (x.sent < m.since || h.now-x.sent >= period) {
-			h.check(r, Probe)
 			h.check(r, m.proof())
 		}
 	}
