@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
@@ -25,13 +26,18 @@ const (
 	maxRenewers = 16
 	// maxUnanswered is how many requests a caller may have unanswered or unread before sending blocks.
 	maxUnanswered = 1 << 16
+	// wantedFor is how long after a request its holder is taken to want the lease still. etcd's client
+	// asks again in half of this.
+	wantedFor = time.Second
 )
+
+var errRenewalLost = status.Error(codes.Unavailable, "watchstream: a stream was lost with a lease renewal in flight")
 
 // keepAlive is a LeaseKeepAlive call that spreads its renewals over as many streams as it takes.
 //
 // One stream is not enough when a follower is far from its leader, or holds a renewal for a leader that
-// has died. The call's own stream is the first. Its end is the end of the call, and the failure of any
-// other changes nothing.
+// has died. The call's own stream is the first. Its end is the end of the call. The failure of any other
+// ends the call only if a request could otherwise never be answered.
 type keepAlive struct {
 	calls *calls
 	ctx   context.Context
@@ -68,6 +74,8 @@ type renewal struct {
 	id int64
 	// requests counts how often the caller has asked. Each gets the same answer.
 	requests int
+	// asked is when it last did.
+	asked time.Time
 	// on is the stream of its latest attempt, or nil while it waits for one.
 	on *renewer
 	// charged is set if a second attempt at it took from the budget.
@@ -108,6 +116,7 @@ func (k *keepAlive) SendMsg(m any) error {
 		k.unsent.Push(r)
 	}
 	r.requests++
+	r.asked = time.Now()
 	k.owed++
 	// etcd's client asks twice a second until it has an answer. Repeating a renewal only then means that
 	// no lease is renewed after its holder has let go of it.
@@ -194,9 +203,16 @@ func (k *keepAlive) repeatIfHeld(r *renewal) {
 		}
 		r.on.repeated, r.charged = true, true
 	}
+	k.requeue(r)
+}
+
+func (k *keepAlive) requeue(r *renewal) {
 	r.on = nil
 	k.unsent.Push(r)
 }
+
+// awaits reports whether r has yet to be answered on any stream.
+func (k *keepAlive) awaits(r *renewal) bool { return k.unanswered[r.id] == r }
 
 // dispatch gives unsent renewals to the streams that have room. If all are held, it opens another.
 func (k *keepAlive) dispatch() {
@@ -205,7 +221,7 @@ func (k *keepAlive) dispatch() {
 	}
 	for _, to := range k.renewers {
 		for k.unsent.Len() > 0 && len(to.inFlight) < window && !k.held(to) {
-			if r := k.unsent.Pop(); k.unanswered[r.id] == r {
+			if r := k.unsent.Pop(); k.awaits(r) {
 				to.send(r)
 			}
 		}
@@ -263,10 +279,21 @@ func (k *keepAlive) addRenewer() {
 	}()
 }
 
-// remove closes r. What it had in flight is sent again when the caller next asks, since r stays held.
+// remove closes r. A renewal that was in flight there alone is sent again if it is still wanted. If that
+// is in doubt the call ends, as it would with the stock client, so that a caller who waits asks again.
 func (k *keepAlive) remove(r *renewer) {
 	k.renewers = slices.DeleteFunc(k.renewers, func(other *renewer) bool { return other == r })
 	r.close()
+	for _, w := range r.inFlight {
+		carries := func(other *renewer) bool { return slices.Contains(other.inFlight, w) }
+		switch {
+		case !k.awaits(w) || w.on == nil || slices.ContainsFunc(k.renewers, carries):
+		case k.waits || time.Since(w.asked) < wantedFor:
+			k.requeue(w)
+		default:
+			k.finish(errRenewalLost)
+		}
+	}
 }
 
 // failed takes the error that has ended r.
@@ -293,7 +320,7 @@ func (k *keepAlive) answered(from *renewer, resp *pb.LeaseKeepAliveResponse, hea
 		k.header = header
 	}
 	// A late answer says nothing of a later renewal of the same lease, so it is matched by its attempt.
-	if r := from.settle(resp.ID); r != nil && k.unanswered[r.id] == r {
+	if r := from.settle(resp.ID); r != nil && k.awaits(r) {
 		delete(k.unanswered, r.id)
 		for range r.requests {
 			k.answers.Push(resp)
@@ -306,7 +333,7 @@ func (k *keepAlive) answered(from *renewer, resp *pb.LeaseKeepAliveResponse, hea
 	// A stream that works takes the place of those that are held and that no renewal waits for.
 	if slices.Contains(k.renewers, from) && !k.held(from) {
 		for _, r := range slices.Clone(k.renewers) {
-			if k.held(r) && !slices.ContainsFunc(r.inFlight, func(w *renewal) bool { return k.unanswered[w.id] == w }) {
+			if r != from && k.held(r) && !slices.ContainsFunc(r.inFlight, k.awaits) {
 				k.remove(r)
 			}
 		}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/watchstream/etcdwatch/embedtest"
@@ -153,5 +154,38 @@ func TestASingleRenewalInFlightIsAnsweredByAnotherMember(t *testing.T) {
 			return err
 		}))
 		answered()
+	})
+}
+
+// Unlike etcd's Go client, most ask once and wait. Their call must answer them or end.
+func TestNoRenewalIsLostWithAStreamThatTheCallerDidNotOpen(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		const n = 200
+		c := embedtest.Start(t)
+		var sent meter
+		ls := linksTo(t, c, 2)
+		cli := byNewClient.client(t, configOf(c, ls.option, sent.option))
+		time.Sleep(time.Second)
+		stream, err := pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(t.Context())
+		require.NoError(t, err)
+		for _, l := range ls {
+			l.SetDelay(200 * time.Millisecond) // so that one stream is not enough
+		}
+		for id := range int64(n) {
+			require.NoError(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: id + 1}))
+		}
+		own := ls.index(t, sent.latest(t, "LeaseKeepAlive"))
+		other := ls[1-own]
+		eventually(t, "a renewal on another stream", func() bool { return sent.countTo("LeaseKeepAlive", other.Endpoint()) > 0 })
+		other.Drop()
+		requireAllSucceed(t, inBackground(1, func() error {
+			for range n {
+				if _, err := stream.Recv(); err != nil {
+					return err
+				}
+			}
+			return nil
+		}))
 	})
 }
