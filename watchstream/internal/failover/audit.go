@@ -24,8 +24,10 @@ type auditor struct {
 	// cleared is the newest connection that needs no audit.
 	cleared health.ID
 	// running is nil unless the auditor is making requests, and is closed when it has finished.
-	running  chan struct{}
-	baseline baseline
+	running chan struct{}
+	// hasWitnesses is set once the audit of a new connection has chosen them, until it ends.
+	hasWitnesses bool
+	baseline     baseline
 	// next is the earliest time for routine work, or zero before the first stream has connected.
 	next  time.Time
 	retry backoff.Backoff
@@ -58,11 +60,11 @@ func (a *auditor) witnesses() (all []witness) {
 }
 
 // await has c audited if it is new. It waits for that for a bounded time, after which the audit goes on
-// by itself.
-func (a *auditor) await(ctx context.Context, c *connection) {
+// by itself. A stream without a history has nothing to lose, and waits only so as not to be a witness.
+func (a *auditor) await(ctx context.Context, c *connection, hasHistory bool) {
 	ctx, cancel := context.WithTimeout(ctx, a.monitor.timeout)
 	defer cancel()
-	for done := a.begin(c); done != nil; done = a.begin(c) {
+	for done := a.begin(c, hasHistory); done != nil; done = a.begin(c, hasHistory) {
 		select {
 		case <-done:
 		case <-ctx.Done():
@@ -74,11 +76,11 @@ func (a *auditor) await(ctx context.Context, c *connection) {
 	}
 }
 
-// begin returns nil if c needs no audit, and otherwise a channel after whose closing to ask again.
-func (a *auditor) begin(c *connection) <-chan struct{} {
+// begin returns nil if there is nothing to wait for, and otherwise a channel after whose closing to ask again.
+func (a *auditor) begin(c *connection, hasHistory bool) <-chan struct{} {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if c.ID <= a.cleared {
+	if c.ID <= a.cleared || (a.hasWitnesses && !hasHistory) {
 		return nil
 	}
 	if a.running == nil {
@@ -93,7 +95,7 @@ func (a *auditor) run(work func()) {
 	a.running = done
 	a.monitor.goroutines.Go(func() {
 		work()
-		a.locked(func() { a.running = nil })
+		a.locked(func() { a.running, a.hasWitnesses = nil, false })
 		close(done)
 	})
 }
@@ -113,6 +115,7 @@ func (a *auditor) auditNew(c *connection) {
 	ctx, cancel := a.monitor.checkContext(c)
 	defer cancel()
 	witnesses := a.witnesses()
+	a.locked(func() { a.hasWitnesses = true })
 	retry := backoff.Backoff{First: a.monitor.timeout / 8, Limit: a.monitor.timeout}
 	for len(witnesses) > 0 && passing(a.audit(ctx, c, witnesses, true)) {
 		retry.Sleep(ctx)

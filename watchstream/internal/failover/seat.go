@@ -163,7 +163,7 @@ func (s *seat) openOn(ctx context.Context, c *connection, doubtToken bool) (pb.W
 	if err != nil {
 		return nil, err
 	}
-	s.monitor.auditor.await(ctx, c)
+	s.monitor.auditor.await(ctx, c, s.stream.Status().History.ClusterID != 0)
 	return watchClient{stream}, nil
 }
 

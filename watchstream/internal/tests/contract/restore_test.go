@@ -138,3 +138,19 @@ func TestAReconnectCostsAFewRequestsHoweverManyStreamsThereAre(t *testing.T) {
 		}
 	})
 }
+
+func TestANewStreamDoesNotWaitForTheAuditOfOthers(t *testing.T) {
+	t.Parallel()
+	eachCase(t, stockAndNew, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		ls := linksTo(t, c, 1)
+		cli := m.client(t, configOf(c, ls.option))
+		cli.Watch(t.Context(), "/k")
+		c.Member(0).Partition() // an audit needs a quorum, and a watch does not
+		ls[0].Drop()
+		time.Sleep(time.Second)
+		opened := within(t, 500*time.Millisecond)
+		cli.Watch(withTenant(t.Context(), 1), "/k")
+		opened()
+	})
+}
