@@ -121,7 +121,8 @@ func (s *Stream) deliver(src *source, all []*mvccpb.Event, h wire.Header) {
 	}
 	e.post(f, n)
 	e.freeSlot(f)
-	if revision > e.timeline.LastEvent.Revision {
+	// A filter can hide a later event of the same key and revision, with which the store would agree instead.
+	if revision > e.timeline.LastEvent.Revision && !f.spec.FilterPut && !f.spec.FilterDelete {
 		e.timeline.LastEvent = wire.FingerprintOf(last)
 	}
 }

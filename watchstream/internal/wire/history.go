@@ -27,7 +27,7 @@ type History struct {
 	ClusterID uint64
 	// Revision is the highest that the cluster has shown.
 	Revision int64
-	// LastEvent is the latest event that it has sent. Its Revision is 0 if there has been none.
+	// LastEvent is the latest event that it has sent to a watch without a filter, or has the Revision 0.
 	LastEvent Fingerprint
 }
 
