@@ -46,7 +46,7 @@ func (s *stream) attempt(delay time.Duration) (opened bool, err error) {
 	})
 	link, err := s.seat.Open(ctx, opening)
 	if opened = err == nil; opened {
-		s.locked(func() { s.addr, s.opening.FreshToken = link.Addr, false })
+		s.locked(func() { s.addr, s.openedAt, s.opening.FreshToken = link.Addr, time.Now(), false })
 		sender.Go(func() {
 			if err := s.send(ctx, link); err != nil {
 				backoff.Sleep(ctx, sendGrace)

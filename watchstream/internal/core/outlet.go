@@ -19,7 +19,8 @@ import (
 const (
 	// maxRangeGroups is how many groups may be set apart for a range. kube-apiserver needs about 60.
 	maxRangeGroups = 128
-	// maxTokenWait is how long a server that answers probes may take to check a remote client's token.
+	// maxTokenWait is how long a server that answers probes may take to check a remote client's token,
+	// beyond twice the time that it took for the first probe.
 	maxTokenWait = 2 * time.Second
 )
 
@@ -71,7 +72,7 @@ func (s *stream) awaitTokenCheck(elapsed time.Duration) {
 		return
 	}
 	s.tokenWait += elapsed
-	if s.tokenWait >= maxTokenWait {
+	if s.tokenWait >= maxTokenWait+2*s.probeTook {
 		s.inEngine.Fail(errTokenHeld)
 	}
 }

@@ -41,8 +41,10 @@ type stream struct {
 	reconnecting bool
 	timer        *time.Timer
 	lastTick     time.Time
-	// tokenWait is how long the server has taken to check its token.
-	tokenWait time.Duration
+	// openedAt is when its gRPC stream opened. probeTook is how long the server then took to answer, and
+	// tokenWait how long it has taken since to check the token.
+	openedAt             time.Time
+	probeTook, tokenWait time.Duration
 }
 
 func newStream(g *group, inEngine *engine.Stream) *stream {
@@ -97,6 +99,7 @@ func (s *stream) Connected() (addr string) {
 	} else {
 		s.pool.Reporter.Routine(change)
 	}
+	s.probeTook = time.Since(s.openedAt)
 	s.connected, s.reconnecting, s.group.reconnecting = true, false, false
 	s.setStalled(false)
 	return s.addr

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,6 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/watchstream/etcdwatch/embedtest"
@@ -78,14 +80,17 @@ func TestAQuietWatchOutlivesItsTokenAndACompaction(t *testing.T) {
 	})
 }
 
-func TestAClientThatDoesNotReadHoldsUpNoShutdown(t *testing.T) {
+func TestAClientThatDoesNotReadCannotKeepItsStreamFromEnding(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t)
 		s := r.twins("/k", 1)
 		revisions := r.fill("/k", 10, 64*kib)
-		require.NoError(t, r.proxy.Watcher.Close())
+		var restart sync.WaitGroup
+		defer restart.Wait()
+		restart.Go(func() { r.proxy.Restart(r.ctx, func() {}) })
 		time.Sleep(5 * time.Second)
+		require.Empty(t, r.page().Clients)
 		for {
 			resp, err := s.Recv()
 			if err != nil {
@@ -171,6 +176,20 @@ func TestAClientWhoseTokenARestoredClusterHoldsIsMadeToLogInAgain(t *testing.T) 
 		resp := r.next(ch)
 		require.Equal(t, rpctypes.ErrCompacted, resp.Err())
 		require.Less(t, time.Since(restored), 10*time.Second)
+	})
+}
+
+func TestASlowLinkToEtcdIsNotTakenForAHeldToken(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t), serve.ProxyConfig{})
+		link := r.link(r.cluster.Endpoints()[0])
+		r.proxy = Start(t, []string{link.Endpoint()}, serve.ProxyConfig{})
+		login, err := r.client().Authenticate(r.ctx, "alice", "password")
+		require.NoError(t, err)
+		link.SetDelay(1500 * time.Millisecond)
+		s := r.raw(metadata.AppendToOutgoingContext(r.ctx, rpctypes.TokenFieldNameGRPC, login.Token), r.proxy.Endpoint)
+		require.False(t, s.ask(watchOf("/alice/k")).Canceled)
 	})
 }
 
