@@ -19,9 +19,6 @@ import (
 )
 
 const (
-	// window is how many renewals one stream may have in flight. A follower passes them on to its leader
-	// one at a time, so more than that are quicker on another stream.
-	window = 64
 	// maxRenewers is how many streams one keep-alive call may use.
 	maxRenewers = 16
 	// maxUnanswered is how many requests a caller may have unanswered or unread before sending blocks.
@@ -76,8 +73,9 @@ type renewal struct {
 	requests int
 	// asked is when it last did.
 	asked time.Time
-	// on is the stream of its latest attempt, or nil while it waits for one.
-	on *renewer
+	// on is the stream of its latest attempt, or nil while it waits for one. sent is when that began.
+	on   *renewer
+	sent time.Time
 	// charged is set if a second attempt at it took from the budget.
 	charged bool
 }
@@ -220,7 +218,7 @@ func (k *keepAlive) dispatch() {
 		k.addRenewer()
 	}
 	for _, to := range k.renewers {
-		for k.unsent.Len() > 0 && len(to.inFlight) < window && !k.held(to) {
+		for k.unsent.Len() > 0 && len(to.inFlight) < to.window && !k.held(to) {
 			if r := k.unsent.Pop(); k.awaits(r) {
 				to.send(r)
 			}
@@ -249,7 +247,7 @@ func (k *keepAlive) review() {
 			k.repeatIfHeld(r)
 		}
 	}
-	if k.unsent.Len() >= window && len(k.renewers) < maxRenewers {
+	if k.unsent.Len() >= minWindow && len(k.renewers) < maxRenewers {
 		k.addRenewer()
 	}
 	k.dispatch()

@@ -189,3 +189,25 @@ func TestNoRenewalIsLostWithAStreamThatTheCallerDidNotOpen(t *testing.T) {
 		}))
 	})
 }
+
+func TestABurstOfRenewalsCrossesALongLinkInAFewRoundTrips(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		const n, roundTrip = 2000, 300 * time.Millisecond
+		c := embedtest.Start(t)
+		ls := linksTo(t, c, 1)
+		cli := byNewClient.client(t, configOf(c, ls.option))
+		stream, err := pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(bounded(t))
+		require.NoError(t, err)
+		ls[0].SetDelay(roundTrip / 2)
+		answered := within(t, 5*roundTrip)
+		for id := range int64(n) {
+			require.NoError(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: id + 1}))
+		}
+		for range n {
+			_, err := stream.Recv()
+			require.NoError(t, err)
+		}
+		answered()
+	})
+}
