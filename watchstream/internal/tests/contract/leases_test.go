@@ -2,6 +2,7 @@ package contract
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -10,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/watchstream/etcdwatch/embedtest"
 	"github.com/watchstream/etcdwatch/watchstream/internal/tests/proxy"
@@ -157,36 +159,38 @@ func TestASingleRenewalInFlightIsAnsweredByAnotherMember(t *testing.T) {
 	})
 }
 
+// secondStreamFails is credentials that refuse the second stream of the call that they are given to.
+type secondStreamFails struct{ streams atomic.Int64 }
+
+func (*secondStreamFails) RequireTransportSecurity() bool { return false }
+
+func (f *secondStreamFails) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	if f.streams.Add(1) == 2 {
+		return nil, errors.New("refused")
+	}
+	return map[string]string{}, nil
+}
+
 // Unlike etcd's Go client, most ask once and wait. Their call must answer them or end.
 func TestNoRenewalIsLostWithAStreamThatTheCallerDidNotOpen(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		const n = 200
 		c := embedtest.Start(t)
-		var sent meter
-		ls := linksTo(t, c, 2)
-		cli := byNewClient.client(t, configOf(c, ls.option, sent.option))
-		time.Sleep(time.Second)
-		stream, err := pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(t.Context())
+		ls := linksTo(t, c, 1)
+		cli := byNewClient.client(t, configOf(c, ls.option))
+		var fault secondStreamFails
+		stream, err := pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(bounded(t), grpc.PerRPCCredentials(&fault))
 		require.NoError(t, err)
-		for _, l := range ls {
-			l.SetDelay(200 * time.Millisecond) // so that one stream is not enough
-		}
+		ls[0].SetDelay(200 * time.Millisecond) // so that one stream is not enough
 		for id := range int64(n) {
 			require.NoError(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: id + 1}))
 		}
-		own := ls.index(t, sent.latest(t, "LeaseKeepAlive"))
-		other := ls[1-own]
-		eventually(t, "a renewal on another stream", func() bool { return sent.countTo("LeaseKeepAlive", other.Endpoint()) > 0 })
-		other.Drop()
-		requireAllSucceed(t, inBackground(1, func() error {
-			for range n {
-				if _, err := stream.Recv(); err != nil {
-					return err
-				}
-			}
-			return nil
-		}))
+		for range n {
+			_, err := stream.Recv()
+			require.NoError(t, err)
+		}
+		require.GreaterOrEqual(t, fault.streams.Load(), int64(2))
 	})
 }
 
