@@ -179,8 +179,10 @@ func TestNoRenewalIsLostWithAStreamThatTheCallerDidNotOpen(t *testing.T) {
 		c := embedtest.Start(t)
 		ls := linksTo(t, c, 1)
 		cli := byNewClient.client(t, configOf(c, ls.option))
+		ctx, cancel := context.WithCancel(t.Context()) // with a deadline, any held renewal is repeated
+		defer time.AfterFunc(patience, cancel).Stop()
 		var fault secondStreamFails
-		stream, err := pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(bounded(t), grpc.PerRPCCredentials(&fault))
+		stream, err := pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(ctx, grpc.PerRPCCredentials(&fault))
 		require.NoError(t, err)
 		ls[0].SetDelay(200 * time.Millisecond) // so that one stream is not enough
 		for id := range int64(n) {
