@@ -72,7 +72,7 @@ func (p *Pool) work() {
 // rest lets other goroutines take the mutex.
 func (p *Pool) rest() {
 	p.mu.Unlock()
-	p.mu.Lock() //nolint:staticcheck // the section that follows is the caller's
+	p.mu.Lock()
 }
 
 // Counters returns the present figures.

@@ -199,7 +199,7 @@ func (s *stream) disconnect(cause error) (delay time.Duration) {
 // noteReconnect records that the stream's watches are to go on through another gRPC stream.
 func (s *stream) noteReconnect(cause error) {
 	s.pool.counters.Reconnects++
-	if s.connected || !(s.reconnecting || s.stalled) { // attempts that keep failing are reported once
+	if s.connected || (!s.reconnecting && !s.stalled) { // attempts that keep failing are reported once
 		s.report(report.Reconnecting, cause)
 	}
 	s.reconnecting, s.group.reconnecting = true, true

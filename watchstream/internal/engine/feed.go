@@ -141,7 +141,7 @@ func (e *Engine) move(sub *Subscriber, to *feed) {
 
 // unused reports whether f has no subscriber, and no news that could bring it one.
 func (f *feed) unused() bool {
-	return f.outbox == nil && f.subscribers.Empty() && !(f.isPrefix() && f.prefix.hasParts())
+	return f.outbox == nil && f.subscribers.Empty() && (!f.isPrefix() || !f.prefix.hasParts())
 }
 
 func (e *Engine) removeIfUnused(f *feed) {

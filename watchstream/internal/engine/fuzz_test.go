@@ -31,7 +31,7 @@ func FuzzResponses(f *testing.F) {
 			s.over = true
 			z.engine.Cancel(&s.sub)
 		}
-		for z.config.Jobs.Work() { //nolint:revive // working is all there is to do
+		for z.config.Jobs.Work() { // working is all there is to do
 		}
 		if c := z.config.Counters; c.Watches != 0 || c.Paused != 0 || c.Watchers != 0 || c.Streams != 0 || c.Depth != 0 {
 			t.Fatalf("left over with no watch: %+v", c)

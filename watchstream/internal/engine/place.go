@@ -161,7 +161,7 @@ func (e *Engine) replace(src *source) {
 // an answer of its own, f goes on with that alone. If not, the subscribers end whose position is at or below upTo.
 func (e *Engine) sourceFailed(f *feed, why Ending, upTo int64) {
 	other := f.sources[0]
-	if other == nil || !(other.works() || other.stream.role == live || other.stream.role == catchUp) {
+	if other == nil || (!other.works() && other.stream.role != live && other.stream.role != catchUp) {
 		e.end(f, why, upTo)
 		return
 	}

@@ -77,7 +77,7 @@ func (r *rig) serve() {
 
 // work finishes the engine's jobs.
 func (r *rig) work() {
-	for r.config.Jobs.Work() { //nolint:revive // working is all there is to do
+	for r.config.Jobs.Work() { // working is all there is to do
 	}
 }
 

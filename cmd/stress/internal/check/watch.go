@@ -117,7 +117,7 @@ func (w *watch) next(ctx context.Context) (arrival, error) {
 // close returns when the stream's goroutine has ended.
 func (w *watch) close() {
 	w.cancel()
-	for range w.arrivals { //nolint:revive // it only drains
+	for range w.arrivals { // it only drains
 	}
 }
 

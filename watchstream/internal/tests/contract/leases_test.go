@@ -27,7 +27,7 @@ func keepLease(ctx context.Context, t *testing.T, granter, keeper *clientv3.Clie
 	renewals, err := keeper.KeepAlive(ctx, lease.ID)
 	require.NoError(t, err)
 	go func() {
-		for range renewals { //nolint:revive // only the end matters
+		for range renewals { // only the end matters
 		}
 		closed.Add(1)
 	}()

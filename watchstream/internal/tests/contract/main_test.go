@@ -55,14 +55,6 @@ func each[Case ~string](t *testing.T, cases []Case, test func(*testing.T, Case))
 	}
 }
 
-// long leaves a test out of `make test`, to `make test-load`.
-func long(t *testing.T) {
-	t.Helper()
-	if testing.Short() {
-		t.Skip("too long for -short")
-	}
-}
-
 // connect returns a client of c that has our Watcher.
 func connect(t *testing.T, c *embedtest.Cluster, via []embedtest.ClientOption, opts ...watchstream.Option) (*clientv3.Client, *watchstream.Watcher) {
 	t.Helper()

@@ -216,7 +216,7 @@ func (s *sim) expireToken() { s.store.token++ }
 // cannot tell: only the id does.
 func (s *sim) replaceCluster() {
 	if s.servers[0] != foreign && s.chance(30) {
-		for s.work() { //nolint:revive // what the old cluster has sent is told first
+		for s.work() { // what the old cluster has sent is told first
 		}
 		s.store.id++
 		for _, d := range slices.Clone(s.drivers) {
