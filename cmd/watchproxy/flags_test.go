@@ -79,12 +79,17 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 }
 
 func TestSizesAreReadAsPeopleWriteThem(t *testing.T) {
-	for text, want := range map[string]size{
-		"1048576": 1 << 20, "0x100": 256, "1_000": 1000, "64MiB": 64 << 20, "64Mi": 64 << 20, " 64 mib\r": 64 << 20, "1.5GB": 1_500_000_000,
+	for want, texts := range map[size][]string{
+		256:           {"256", "0x100"},
+		1000:          {"1_000"},
+		64 << 20:      {"64MiB", "64Mi", " 64 mib\r"},
+		1_500_000_000: {"1.5GB"},
 	} {
-		var got size
-		require.NoError(t, got.Set(text))
-		require.Equal(t, want, got, text)
+		for _, text := range texts {
+			var got size
+			require.NoError(t, got.Set(text))
+			require.Equal(t, want, got, text)
+		}
 	}
 	for _, text := range []string{"", "1,5GiB", "1.000", "MiB", "-1MiB", "64 bits", "9EiB", "99999999999999999999"} {
 		require.Error(t, new(size).Set(text), text)

@@ -30,8 +30,8 @@ const CheckKey = "watchstream-check"
 const anyKey = "watchstream-check"
 
 // oneAttempt returns the options of a request that etcd's client neither repeats nor logs.
-func oneAttempt(more ...grpc.CallOption) []grpc.CallOption {
-	return slices.Concat(clientcompat.NoRetry(), more, []grpc.CallOption{grpc.WaitForReady(false), grpc.MaxCallRecvMsgSize(math.MaxInt32)})
+func oneAttempt() []grpc.CallOption {
+	return slices.Concat(clientcompat.NoRetry(), []grpc.CallOption{grpc.WaitForReady(false), grpc.MaxCallRecvMsgSize(math.MaxInt32)})
 }
 
 // checkContext returns a context for requests of our own on c, which ends with c or the monitor.

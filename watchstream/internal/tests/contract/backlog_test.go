@@ -52,13 +52,12 @@ func flood(t *testing.T, kv clientv3.KV, key string, n, size int) {
 
 // fillStore is fill for a long history. It writes straight to the store of a lone member, at a small
 // part of the cost.
-func fillStore(c *embedtest.Cluster, key string, n, size int) (revisions []int64) {
+func fillStore(c *embedtest.Cluster, key string, n, size int) {
 	store, value := c.Member(0).Server().KV(), bytes.Repeat([]byte("v"), size)
 	for range n {
-		revisions = append(revisions, store.Put([]byte(key), value, 0))
+		store.Put([]byte(key), value, 0)
 		time.Sleep(100 * time.Microsecond) // so that watchers keep up, as they do with a client's writes
 	}
-	return revisions
 }
 
 func awaitPaused(t *testing.T, w *watchstream.Watcher) {
@@ -217,7 +216,6 @@ func limited(bytes int) []embedtest.ClientOption {
 	return []embedtest.ClientOption{func(cfg *clientv3.Config) { cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = bytes, bytes }}
 }
 
-// It needs real time: in a bubble, etcd panics if one watcher catches up while another is still behind.
 func TestLoadALongPauseThroughTheProxySkipsNothing(t *testing.T) {
 	underLoad(t)
 	c := embedtest.Start(t)
@@ -228,7 +226,6 @@ func TestLoadALongPauseThroughTheProxySkipsNothing(t *testing.T) {
 	expect(t, slow, revisions...)
 }
 
-// It needs real time: in a bubble, etcd panics if one watcher catches up while another is still behind.
 func TestLoadACatchUpThatTheProxyJoinsToAnEarlierOneSkipsNothing(t *testing.T) {
 	underLoad(t)
 	c := embedtest.Start(t)

@@ -81,17 +81,17 @@ func aboutToPause(t *testing.T, c *embedtest.Cluster, opts ...clientv3.OpOption)
 	ch = w.Watch(t.Context(), "/k", append(opts, clientv3.WithPrevKV())...)
 	for range 2 { // one for the channel, and one for the backlog
 		before := w.Stats().BacklogBytes
-		held = append(held, createAndDelete(t, c.Client(), "/k"))
+		held = append(held, createAndDelete(t, c.Client()))
 		eventually(t, "the response", func() bool { return w.Stats().BacklogBytes > before })
 	}
 	return w, ch, held
 }
 
-// createAndDelete does both in one revision, which etcd allows only in nested transactions.
-func createAndDelete(t *testing.T, kv clientv3.KV, key string) int64 {
+// createAndDelete does both to /k in one revision, which etcd allows only in nested transactions.
+func createAndDelete(t *testing.T, kv clientv3.KV) int64 {
 	t.Helper()
 	nested := func(op clientv3.Op) clientv3.Op { return clientv3.OpTxn(nil, []clientv3.Op{op}, nil) }
-	resp, err := kv.Txn(bounded(t)).Then(nested(clientv3.OpPut(key, "")), nested(clientv3.OpDelete(key))).Commit()
+	resp, err := kv.Txn(bounded(t)).Then(nested(clientv3.OpPut("/k", "")), nested(clientv3.OpDelete("/k"))).Commit()
 	require.NoError(t, err)
 	return resp.Header.Revision
 }
@@ -105,7 +105,7 @@ func TestAKeyThatLivesForOneRevisionOfAnOutageEndsNoWatch(t *testing.T) {
 		all := cli.Watch(t.Context(), "/k", clientv3.WithPrevKV())
 		deletes := cli.Watch(t.Context(), "/k", clientv3.WithPrevKV(), clientv3.WithFilterPut())
 		link.Blackhole()
-		rev := createAndDelete(t, c.Client(), "/k")
+		rev := createAndDelete(t, c.Client())
 		link.Drop()
 		link.Heal()
 		expect(t, all, rev, rev)
@@ -118,12 +118,12 @@ func TestAKeyThatLivesForOneRevisionOfAPauseEndsNoWatch(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t)
 		w, all, held := aboutToPause(t, c)
-		rev := createAndDelete(t, c.Client(), "/k")
+		rev := createAndDelete(t, c.Client())
 		awaitPaused(t, w)
 		expect(t, all, held[0], held[0], held[1], held[1], rev, rev)
 
 		w, deletes, held := aboutToPause(t, c, clientv3.WithFilterPut())
-		rev = createAndDelete(t, c.Client(), "/k")
+		rev = createAndDelete(t, c.Client())
 		awaitPaused(t, w)
 		expect(t, deletes, held[0], held[1], rev)
 	})

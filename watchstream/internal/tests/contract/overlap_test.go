@@ -35,8 +35,6 @@ func watchWideAndQuiet(t *testing.T, m maker, c *embedtest.Cluster, opts ...embe
 }
 
 // etcd gives each watcher 1,000 revisions of its own events at a time, so a quiet one is back at once.
-// It needs real time: when one watcher catches up before another, etcd waits for as long as that pass
-// took, and panics if it took no time.
 func TestLoadAQuietWatchOutlivesACompactionWhileAWiderOneCatchesUp(t *testing.T) {
 	underLoad(t)
 	each(t, stockAndNew, func(t *testing.T, m maker) {
