@@ -164,6 +164,10 @@ func (s *seat) openOn(ctx context.Context, c *connection, doubtToken bool) (pb.W
 		return nil, err
 	}
 	s.monitor.auditor.await(ctx, c, s.stream.Status().History.ClusterID != 0)
+	// gRPC may have reconnected to open the stream, and that connection has had no audit.
+	if c.ctx.Err() != nil {
+		return nil, errGone
+	}
 	return watchClient{stream}, nil
 }
 
