@@ -220,12 +220,21 @@ func (k *keepAlive) dispatch() {
 	for _, to := range k.renewers {
 		for k.unsent.Len() > 0 && len(to.inFlight) < to.window && !k.held(to) {
 			if r := k.unsent.Pop(); k.awaits(r) {
+				k.keepUsingOwn(r, to)
 				to.send(r)
 			}
 		}
 	}
 	if k.timer == nil && len(k.unanswered) > 0 {
 		k.timer = time.AfterFunc(k.calls.monitor.timeout/8, k.review)
+	}
+}
+
+// keepUsingOwn sends r on the call's own stream too, if that is held. Its member may be the only one that
+// accepts the token, and only its refusal makes the caller log in again. It is closed once another answers.
+func (k *keepAlive) keepUsingOwn(r *renewal, to *renewer) {
+	if own := k.renewers[0]; own != to && k.held(own) && len(own.inFlight) < own.window {
+		own.send(r)
 	}
 }
 

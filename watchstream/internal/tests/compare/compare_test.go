@@ -49,6 +49,15 @@ var writtenSchedules = map[string]schedule{
 		{at: time.Second, lasts: 5 * time.Second, action: pauseLink, on: home},
 		{at: 3 * time.Second, lasts: 3 * time.Second, action: changePassword},
 	}},
+	"only a held store still accepts the token of a lease": {tokens: simpleTokens, steps: []step{
+		{at: 9 * time.Second, lasts: 2 * time.Second, action: makeCalls},
+		{at: 10 * time.Second, lasts: 14 * time.Second, action: holdStore, on: home},
+	}},
+	"the token of a lease expires behind a flood": {tokens: jwtTokens, steps: []step{
+		{at: 6050 * time.Millisecond, lasts: 4 * time.Second, action: makeCalls},
+		{at: 6800 * time.Millisecond, lasts: 11 * time.Second, action: slowLink, on: home},
+		{at: 6810 * time.Millisecond, action: flood, writes: floodWrites},
+	}},
 	"a restored cluster passes its old revision": {steps: []step{
 		{at: 0, action: snapshot},
 		{at: 6 * time.Second, lasts: 4 * time.Second, action: pauseLink, on: home},
