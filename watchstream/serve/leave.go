@@ -86,5 +86,6 @@ func (c *session) sendLastProgress() error {
 
 func (c *session) sendProgress(w *watch, h wire.Header) error {
 	w.resume = h.Revision + 1
+	c.server.history.saw(h.Revision) // or after a restore, the watch would pass for one from a revision to come
 	return c.sendResponse(response(h, w.id))
 }
