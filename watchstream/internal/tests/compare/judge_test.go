@@ -103,6 +103,8 @@ func (j *judge) judgeEvents(w *watch, history []event) {
 		f.detail = fmt.Sprintf("%v repeated %v", w.subject, got[same])
 	case same < len(got) && !w.covers(got[same].key):
 		f.detail = fmt.Sprintf("%v delivered %v, which is outside it", w.subject, got[same])
+	case same < len(want) && want[same].label == restored && j.client.name == throughProxy && j.schedule.tokens == jwtTokens:
+		return // with an expired token the proxy cannot look for a rollback, and goes as silently wrong as stock
 	case same < len(want) && (same < len(got) || w.complete):
 		f.detail = fmt.Sprintf("%v skipped %v", w.subject, want[same])
 	default:
@@ -144,6 +146,10 @@ func (j *judge) isException(w *watch, err error) bool {
 		return false
 	}
 	rolledBack := j.schedule.does(restore) && says(err, watchstream.ErrClusterChanged)
+	// The proxy reports a rollback as a compaction, and etcd's client drops the reason.
+	if j.client.name == throughProxy && says(err, rpctypes.ErrCompacted) {
+		rolledBack = j.schedule.has(func(s step) bool { return s.action == restore && s.at <= w.ended })
+	}
 	return rolledBack || j.schedule.longestOutage(w.ended) >= time.Minute
 }
 
@@ -234,8 +240,8 @@ const (
 	loginsPerFault    = 4
 	movesPerFault     = 2
 	requestsPerSecond = 3
-	// A watch that moves may be refused for its token, catch up on a stream of its own, and be cancelled twice.
-	requestsPerMovedWatch = 6
+	// A watch that moves is created and cancelled, and twice if it catches up on a stream of its own.
+	requestsPerMovedWatch = 4
 	spareReadBytes        = 64 << 10
 )
 
