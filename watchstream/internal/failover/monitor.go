@@ -91,6 +91,16 @@ func (m *monitor) stop() {
 	}
 }
 
+// anyConnection asks the pool, which may be a step ahead of the view.
+func (m *monitor) anyConnection() bool {
+	p := m.pool.Load()
+	if p == nil {
+		return false
+	}
+	_, up := p.snapshot()
+	return len(up) > 0
+}
+
 // ring makes the monitor take a step soon.
 func (m *monitor) ring() {
 	select {

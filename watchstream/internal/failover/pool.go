@@ -134,6 +134,20 @@ func (p *pool) setUp(s *slot, newChannel func(health.ID) channel) {
 	p.changed()
 }
 
+// outsider returns a connection that is in no slot, so that what is opened on conn can be audited. It
+// counts as new, since gRPC does not say when conn last reconnected.
+func (p *pool) outsider(ctx context.Context, conn *grpc.ClientConn) *connection {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lastID++
+	return &connection{Conn: health.Conn{ID: p.lastID}, channel: clientChannel{conn}, ctx: ctx}
+}
+
+// clientChannel is an etcd client's own connection, on which every stream logs in.
+type clientChannel struct{ *grpc.ClientConn }
+
+func (c clientChannel) withLogin() grpc.ClientConnInterface { return c }
+
 // setDown records that s has lost its connection or, with an error, has failed to make one.
 func (p *pool) setDown(s *slot, err error) {
 	p.mu.Lock()

@@ -102,7 +102,7 @@ func (s *seat) Open(ctx context.Context, o route.Opening) (route.Link, error) {
 	}
 	var stream pb.Watch_WatchClient
 	if c == nil {
-		stream, err = s.client.fallback.Watch(ctx, s.client.streamOptions...)
+		stream, err = s.openOnFallback(ctx)
 	} else {
 		m.locked(func() { s.attempt.Member = c.ID })
 		// A stream that opened and got no answer may have been held for its token.
@@ -141,7 +141,7 @@ func (s *seat) choose(ctx context.Context, o route.Opening) (*connection, error)
 			return c, nil
 		}
 		// The client's own connection may work where no new one can be made, as after its certificate has expired.
-		if len(v.conns) == 0 && time.Since(began) >= m.timeout && s.client.etcd.ActiveConnection().GetState() == connectivity.Ready {
+		if time.Since(began) >= m.timeout && s.client.etcd.ActiveConnection().GetState() == connectivity.Ready && !m.anyConnection() {
 			break
 		}
 		select {
@@ -163,12 +163,24 @@ func (s *seat) openOn(ctx context.Context, c *connection, doubtToken bool) (pb.W
 	if err != nil {
 		return nil, err
 	}
-	s.monitor.auditor.await(ctx, c, s.stream.Status().History.ClusterID != 0)
+	s.awaitAudit(ctx, c)
 	// gRPC may have reconnected to open the stream, and that connection has had no audit.
 	if c.ctx.Err() != nil {
 		return nil, errGone
 	}
 	return watchClient{stream}, nil
+}
+
+func (s *seat) openOnFallback(ctx context.Context) (pb.Watch_WatchClient, error) {
+	stream, err := s.client.fallback.Watch(ctx, s.client.streamOptions...)
+	if p := s.monitor.pool.Load(); err == nil && p != nil && s.monitor.timeout > 0 {
+		s.awaitAudit(ctx, p.outsider(ctx, s.client.etcd.ActiveConnection()))
+	}
+	return stream, err
+}
+
+func (s *seat) awaitAudit(ctx context.Context, c *connection) {
+	s.monitor.auditor.await(ctx, c, s.stream.Status().History.ClusterID != 0)
 }
 
 // newStream logs in only if it must. etcd's client would for every stream, and each login costs the

@@ -1,7 +1,12 @@
 package contract
 
 import (
+	"context"
+	"errors"
+	"net"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -152,5 +157,29 @@ func TestANewStreamDoesNotWaitForTheAuditOfOthers(t *testing.T) {
 		opened := within(t, 500*time.Millisecond)
 		cli.Watch(withTenant(t.Context(), 1), "/k")
 		opened()
+	})
+}
+
+func TestARestoreIsProvedWhereOnlyTheClientsOwnConnectionWorks(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		ls := linksTo(t, c, 1)
+		var dialsLeft atomic.Int64
+		dialsLeft.Store(2) // the client's and the Watcher's
+		cli := byNew.client(t, configOf(c, ls.option, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
+			if dialsLeft.Add(-1) < 0 {
+				return nil, errors.New("no more connections")
+			}
+			return embedtest.Dial(ctx, addr)
+		})))
+		ch := cli.Watch(t.Context(), "/k")
+		restoreUnseen(t, c, ls, ch, "/k", 0)
+		time.Sleep(5 * time.Second)
+		dialsLeft.Store(1)
+		cli.ActiveConnection().Connect()
+		cli.ActiveConnection().ResetConnectBackoff()
+		put(t, c.Client(), "/k", "after a gap")
+		require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
 	})
 }
