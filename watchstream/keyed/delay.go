@@ -29,6 +29,9 @@ type delayedEvent[E any] struct {
 //
 // Under [Config.Window] a key has one delayed event at most: a later Submit or
 // SubmitAfter replaces it. It stays delayed while its key has an event queued.
+// When due, it replaces a failed event like any other, unless it was submitted
+// while the key's handler ran and a newer event was queued. It may then be the
+// handler's own, older event, so it waits until the newer one is done with.
 // Without a Window, the number of delayed events has no bound.
 func (d *Dispatcher[E]) SubmitAfter(key string, event E, delay time.Duration) error {
 	if delay < 0 {

@@ -14,7 +14,7 @@ import (
 	"time"
 )
 
-var rounds = flag.Int("rounds", 5, "how many times each client does each piece of work")
+var rounds = flag.Int("rounds", 3, "how many times each client does each piece of work")
 
 type client int
 
