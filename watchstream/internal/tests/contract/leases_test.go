@@ -70,8 +70,8 @@ func TestLeasesOutliveTheLeadersHost(t *testing.T) {
 	})
 }
 
-func TestManyLeasesAreKeptThroughADistantFollower(t *testing.T) {
-	t.Parallel()
+func TestLoadManyLeasesAreKeptThroughADistantFollower(t *testing.T) {
+	underLoad(t)
 	eachCase(t, steered, func(t *testing.T, m maker) {
 		const n = 2000
 		c := embedtest.Start(t, embedtest.WithMembers(3))

@@ -47,6 +47,7 @@ func (m maker) client(t *testing.T, cfg clientv3.Config, opts ...watchstream.Opt
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = cli.Close() })
 	if m == byNew {
+		cli.ActiveConnection().Connect() // as 3.6 does by itself, and 3.7 only for the first call
 		install(t, cli, opts...)
 	}
 	return cli
