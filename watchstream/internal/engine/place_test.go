@@ -88,3 +88,25 @@ func TestASyncedWatchJoinsABusySharedPrefix(t *testing.T) {
 	}
 	require.Less(t, creates, 5)
 }
+
+func TestAFeedThatHasCaughtUpWaitsWhileTheLiveStreamOwesProgress(t *testing.T) {
+	r := newRig(t)
+	r.watch("idle")
+	r.subscribe(wire.Spec{Key: "late"}, rigStart/2)
+	r.serve()
+	live, catchUp := r.streams[0], r.streams[1]
+
+	r.RequestProgress(nil)
+	r.serve()
+	catchUp.progress()
+	r.serve()
+	require.NotContains(t, live.ids, "late", "etcd would drop the caller's request")
+
+	live.progress()
+	r.serve()
+	catchUp.Tick(time.Second)
+	r.serve()
+	catchUp.progress()
+	r.serve()
+	require.Contains(t, live.ids, "late")
+}

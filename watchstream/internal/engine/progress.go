@@ -170,6 +170,12 @@ func (s *Stream) refresh() {
 
 func (s *Stream) progressDue() bool { return s.progress.need == due && s.server.TrustedProgress }
 
+// liveStreamOwesProgress reports whether callers are waiting for the live stream's answer.
+func (e *Engine) liveStreamOwesProgress() bool {
+	s := e.streamIn(live)
+	return s != nil && s.progress.phase != noRound
+}
+
 // repeatProgress repeats a request that may have been dropped.
 func (s *Stream) repeatProgress(elapsed time.Duration) {
 	p := &s.progress
