@@ -251,6 +251,7 @@ func (j *judge) judgeWork() {
 		w := j.ledger.of(c)
 		stock.logins, stock.watchers = max(stock.logins, w.logins), max(stock.watchers, w.watchers)
 		stock.requests, stock.readBytes = max(stock.requests, w.requests), max(stock.readBytes, w.readBytes)
+		stock.turnedAway = max(stock.turnedAway, w.turnedAway)
 	}
 	check := func(h harm, what string, ours, stock, allowance int) {
 		if ours > stock+allowance {
@@ -262,6 +263,8 @@ func (j *judge) judgeWork() {
 	// Calls that find their token expired at the same moment each log in, so luck can multiply stock's logins too.
 	check(moreWork, "logins", ours.logins, stock.logins, stock.logins+spareLogins+loginsPerFault*faults)
 	check(moreWork, "watchers", ours.watchers, stock.watchers, movedWatches)
+	// A watch learns only by trying that it cannot move yet. It has no reason to try twice for one compaction.
+	check(moreWork, "watchers from a compacted revision", ours.turnedAway, stock.turnedAway, j.schedule.count(compact)*len(subjects))
 	check(moreWork, "requests", ours.requests, stock.requests, requestsPerSecond*int(j.took.Seconds())+requestsPerMovedWatch*movedWatches)
 	check(moreReading, "bytes", ours.readBytes, stock.readBytes, spareReadBytes)
 }

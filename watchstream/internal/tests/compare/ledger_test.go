@@ -14,12 +14,14 @@ import (
 // work is what the members did for one client.
 type work struct {
 	logins    int
-	watchers  int // opened, in all
+	watchers  int // opened, but for those that are turnedAway
 	requests  int // all others but puts, of which a writer that is held up less makes more
 	readBytes int
 
 	keepAliveStreams int
 
+	// turnedAway counts the watchers that were asked for from a compacted revision.
+	turnedAway int
 	// overtaken says that a compaction ended a watcher that etcd had been sending events to.
 	overtaken bool
 }
@@ -99,6 +101,9 @@ func (w *work) countResponse(out *stats.OutPayload, a *account) {
 			a.sending[resp.WatchId] = true
 		case resp.CompactRevision != 0 && a.sending[resp.WatchId]:
 			w.overtaken = true
+		case resp.CompactRevision != 0:
+			w.watchers--
+			w.turnedAway++
 		}
 	}
 }

@@ -83,8 +83,15 @@ func (s step) breaksConnections() bool { return s.action == restore || s.action 
 
 func (s schedule) has(match func(step) bool) bool { return slices.ContainsFunc(s.steps, match) }
 
-func (s schedule) does(a action) bool {
-	return s.has(func(s step) bool { return s.action == a })
+func (s schedule) does(a action) bool { return s.count(a) > 0 }
+
+func (s schedule) count(a action) (n int) {
+	for _, step := range s.steps {
+		if step.action == a {
+			n++
+		}
+	}
+	return n
 }
 
 // faults returns the faults that have begun by the given time.
