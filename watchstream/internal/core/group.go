@@ -16,6 +16,9 @@ import (
 const (
 	minBackoff = 20 * time.Millisecond
 	maxBackoff = time.Second
+	// noticeTime is how long gRPC is given, after it has failed a stream, to say that the connection is
+	// down. An attempt that began before that would be made again, and would have logged in for nothing.
+	noticeTime = time.Millisecond
 )
 
 // group is the watches that have the same outgoing gRPC metadata, and so can share a
@@ -86,12 +89,13 @@ func (g *group) Start(inEngine *engine.Stream, apartFrom engine.Driver) engine.D
 	return s
 }
 
-// retryDelay returns how long to wait before an attempt that follows a failure. The first does not wait.
-func (g *group) retryDelay() (delay time.Duration) {
+// retryDelay returns how long to wait before an attempt that follows a failure. The first hardly waits.
+func (g *group) retryDelay() time.Duration {
 	if time.Since(g.lastRetry) >= maxBackoff {
 		g.retries = 0
 		g.backoff.Reset()
 	}
+	delay := noticeTime
 	if g.retries > 0 {
 		delay = g.backoff.Next()
 	}

@@ -17,7 +17,7 @@ func (m *monitor) otherAddress(c *connection) string {
 		return ""
 	}
 	// Client.Dial would check the certificate against the address, in place of the name.
-	if _, beside := c.channel.(dialledChannel); beside && far.AuthInfo != nil && far.AuthInfo.AuthType() != "insecure" {
+	if _, balanced := c.channel.(pinned); !balanced && far.AuthInfo != nil && far.AuthInfo.AuthType() != "insecure" {
 		return ""
 	}
 	ctx, cancel := context.WithTimeout(m.ctx, m.timeout)

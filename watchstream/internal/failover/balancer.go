@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"google.golang.org/grpc"
@@ -47,19 +47,19 @@ type poolBalancer struct {
 	credentials credentials.TransportCredentials
 	pool        pool
 	calls       atomic.Pointer[calls]
-	// addresses holds the resolver.Address of each endpoint.
-	addresses sync.Map
+	// addresses has that of each endpoint. It is replaced, never changed.
+	addresses atomic.Pointer[map[string]resolver.Address]
 }
 
 func (b *poolBalancer) UpdateClientConnState(state balancer.ClientConnState) error {
-	var endpoints []string
+	addresses := make(map[string]resolver.Address)
 	for _, e := range state.ResolverState.Endpoints {
 		for _, a := range e.Addresses { // etcd's resolver gives one
-			endpoints = append(endpoints, a.Addr)
-			b.addresses.Store(a.Addr, a)
+			addresses[a.Addr] = a
 		}
 	}
-	b.pool.setEndpoints(endpoints)
+	b.addresses.Store(&addresses)
+	b.pool.setEndpoints(slices.Collect(maps.Keys(addresses)))
 	return nil
 }
 
@@ -69,8 +69,7 @@ func (b *poolBalancer) ExitIdle()                                               
 func (b *poolBalancer) Close()                                                     { b.pool.setEndpoints(nil) }
 
 func (b *poolBalancer) dial(s *slot) (hangUp func()) {
-	stored, _ := b.addresses.Load(s.endpoint)
-	address, _ := stored.(resolver.Address)
+	address := (*b.addresses.Load())[s.endpoint]
 	if s.addr != "" {
 		address.Addr = s.addr // its ServerName stays, for TLS
 	}

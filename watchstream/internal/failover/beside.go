@@ -28,22 +28,59 @@ func awaitClose(ctx context.Context, conn *grpc.ClientConn) {
 }
 
 // dialBeside gives m a pool of connections that are dialled as cli's own are, and that close with cli.
+//
+// If cli has one endpoint, the pool borrows cli's own connection instead. That saves a handshake. And
+// the endpoint may be a load balancer, whose next member may lack a write that the caller has just made.
 func dialBeside(cli *clientv3.Client, dialer *clientcompat.Dialer, m *monitor) {
+	own := cli.ActiveConnection()
 	m.goroutines.Go(func() {
-		awaitClose(m.ctx, cli.ActiveConnection())
+		awaitClose(m.ctx, own)
 		m.cancel()
 	})
 	p := &pool{changed: m.ring}
 	p.dial = func(s *slot) (hangUp func()) {
-		d := &dialled{pool: p, slot: s, dialer: dialer, open: m.ctx, idle: make(chan struct{})}
 		wanted, hangUp := context.WithCancel(m.ctx)
-		m.goroutines.Go(func() { d.run(wanted) })
+		if s.borrowed = len(p.endpoints) == 1 && len(p.slots) == 1; s.borrowed {
+			s.alwaysLogsIn = cli.Username != "" && cli.Password != ""
+			m.goroutines.Go(func() { p.follow(wanted, s, own, clientChannel{own}) })
+		} else {
+			d := &dialled{pool: p, slot: s, dialer: dialer, open: m.ctx, idle: make(chan struct{})}
+			m.goroutines.Go(func() { d.run(wanted) })
+		}
 		return hangUp
 	}
 	m.pool.Store(p)
 	m.beforeStep = func() {
 		if endpoints := cli.Endpoints(); len(endpoints) > 0 {
 			p.setEndpoints(endpoints)
+		}
+	}
+}
+
+func redialBackoff() backoff.Backoff {
+	return backoff.Backoff{First: time.Second, Limit: maxReconnectDelay}
+}
+
+// follow keeps conn connected, and tells the pool of its state, until ctx ends.
+func (p *pool) follow(ctx context.Context, s *slot, conn *grpc.ClientConn, ch channel) {
+	for retry := redialBackoff(); ctx.Err() == nil; {
+		switch state := conn.GetState(); state {
+		case connectivity.Ready:
+			retry.Reset()
+			p.setUp(s, func(health.ID) channel { return ch })
+			conn.WaitForStateChange(ctx, state)
+			p.setDown(s, nil)
+		case connectivity.TransientFailure:
+			p.setDown(s, errCannotConnect)
+			// gRPC's own attempts grow to two minutes apart, and we cannot give it dial options.
+			waiting, cancel := context.WithTimeout(ctx, retry.Next())
+			if !conn.WaitForStateChange(waiting, state) && ctx.Err() == nil {
+				conn.ResetConnectBackoff()
+			}
+			cancel()
+		default:
+			conn.Connect()
+			conn.WaitForStateChange(ctx, state)
 		}
 	}
 }
@@ -65,8 +102,7 @@ type dialled struct {
 }
 
 func (d *dialled) run(wanted context.Context) {
-	retry := backoff.Backoff{First: time.Second, Limit: maxReconnectDelay}
-	for d.conn == nil {
+	for retry := redialBackoff(); d.conn == nil; {
 		var err error
 		if d.conn, err = d.dialer.Dial(wanted, d.target()); err != nil {
 			d.pool.setDown(d.slot, err)
@@ -77,9 +113,7 @@ func (d *dialled) run(wanted context.Context) {
 		}
 	}
 	defer d.conn.Close() //nolint:errcheck // it fails only when called twice
-	for wanted.Err() == nil {
-		d.followState(wanted, &retry)
-	}
+	d.pool.follow(wanted, d.slot, d.conn.ClientConn, dialledChannel{dialled: d})
 	d.pool.setDown(d.slot, nil)
 	d.count(0, true)
 	select {
@@ -97,28 +131,6 @@ func (d *dialled) target() string {
 		return scheme + "://" + d.slot.addr
 	}
 	return d.slot.addr
-}
-
-// followState tells the pool of the connection's state, and waits for that to change.
-func (d *dialled) followState(ctx context.Context, retry *backoff.Backoff) {
-	switch state := d.conn.GetState(); state {
-	case connectivity.Ready:
-		retry.Reset()
-		d.pool.setUp(d.slot, func(health.ID) channel { return dialledChannel{dialled: d} })
-		d.conn.WaitForStateChange(ctx, state)
-		d.pool.setDown(d.slot, nil)
-	case connectivity.TransientFailure:
-		d.pool.setDown(d.slot, errCannotConnect)
-		// gRPC's own attempts grow to two minutes apart, and we cannot give it dial options.
-		ctx, cancel := context.WithTimeout(ctx, retry.Next())
-		defer cancel()
-		if !d.conn.WaitForStateChange(ctx, state) {
-			d.conn.ResetConnectBackoff()
-		}
-	default:
-		d.conn.Connect()
-		d.conn.WaitForStateChange(ctx, state)
-	}
 }
 
 // count adds to the number of streams, and reports whether it did. It refuses a new one after a hang-up.

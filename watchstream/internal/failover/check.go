@@ -58,8 +58,7 @@ func (m *monitor) check(c *connection, kind health.Kind) health.Answer {
 		defer cancel()
 		header, err = quorumRead(ctx, c, anyKey)
 	case c.prober.unfit:
-		// etcd looks for its leader before it serves any call, and this one reads no token.
-		_, err = healthpb.NewHealthClient(c).Check(ctx, &healthpb.HealthCheckRequest{}, oneAttempt()...)
+		err = checkHealth(ctx, c)
 	default:
 		header, err = m.probe(c)
 	}
@@ -79,6 +78,16 @@ func (m *monitor) check(c *connection, kind health.Kind) health.Answer {
 		answer.Failed = passing(err)
 	}
 	return answer
+}
+
+// checkHealth shows that there is a leader, since etcd looks for one before it serves any call. It reads no token.
+func checkHealth(ctx context.Context, c *connection) error {
+	far := new(peer.Peer)
+	_, err := healthpb.NewHealthClient(c).Check(ctx, &healthpb.HealthCheckRequest{}, append(oneAttempt(), grpc.Peer(far))...)
+	if far.Addr != nil {
+		c.peer.Store(far)
+	}
+	return err
 }
 
 // passing reports whether the same request may succeed a moment later.
@@ -111,7 +120,7 @@ func call[Response, Request any](ctx context.Context, c *connection, method stri
 type prober struct {
 	// stream is nil before the first probe.
 	stream *probeStream
-	// unfit is set if the server would log every probe, or has no such stream.
+	// unfit is set if the server would log every probe or has no such stream, or if that would cost a login.
 	unfit bool
 }
 

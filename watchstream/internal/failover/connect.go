@@ -44,6 +44,8 @@ func Connect(cfg clientv3.Config, config Config) (*clientv3.Client, *Client, err
 		m.goroutines.Go(func() { // any call introduces the balancer
 			ctx := metadata.AppendToOutgoingContext((&placement{calls: calls}).in(m.ctx), CheckKey, "1")
 			_, _ = healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{}, oneAttempt()...)
+			m.introductionOver.Store(true)
+			m.ring()
 		})
 	}
 

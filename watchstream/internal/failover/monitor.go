@@ -2,6 +2,7 @@ package failover
 
 import (
 	"context"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -20,6 +21,8 @@ type monitor struct {
 	users   int           // guarded by monitors
 	// pool is nil while there are no connections to choose from.
 	pool atomic.Pointer[pool]
+	// introductionOver is set once the call that was to bring the pool has ended. An interceptor can refuse it.
+	introductionOver atomic.Bool
 	// beforeStep, if set, brings the pool up to date. watchesDefragmentation is set if calls are routed too.
 	beforeStep             func()
 	watchesDefragmentation bool
@@ -222,6 +225,9 @@ func (m *monitor) logChanges(survey []health.Condition) {
 	if reporter == nil {
 		return
 	}
+	maps.DeleteFunc(m.logged, func(endpoint string, _ bool) bool {
+		return !slices.ContainsFunc(survey, func(c health.Condition) bool { return c.Endpoint == endpoint })
+	})
 	for _, c := range survey {
 		switch {
 		case c.Symptom != health.None && !m.logged[c.Endpoint]:

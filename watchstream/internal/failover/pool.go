@@ -33,6 +33,9 @@ type slot struct {
 	endpoint string
 	// addr, if set, is the one of the endpoint's addresses to dial.
 	addr string
+	// borrowed is set if it has the etcd client's own connection, which leads to the endpoint only while
+	// there is no other. alwaysLogsIn is set if no stream can be opened on it without a login.
+	borrowed, alwaysLogsIn bool
 	// hangUp closes the connection once its calls have finished.
 	hangUp func()
 	// heard is set by every sign of life, and cleared when health is told.
@@ -81,7 +84,7 @@ func (p *pool) setEndpoints(endpoints []string) {
 		return
 	}
 	p.endpoints = endpoints
-	p.removeIf(func(s *slot) bool { return !slices.Contains(endpoints, s.endpoint) })
+	p.removeIf(func(s *slot) bool { return s.borrowed || !slices.Contains(endpoints, s.endpoint) })
 	for _, i := range rand.Perm(len(endpoints)) { // in random order, or every client's first stream would go to the first
 		if len(p.at(endpoints[i])) == 0 {
 			p.add(&slot{endpoint: endpoints[i]})
@@ -130,6 +133,7 @@ func (p *pool) setUp(s *slot, newChannel func(health.ID) channel) {
 		Conn: health.Conn{ID: p.lastID, Endpoint: s.endpoint}, slot: s, channel: newChannel(p.lastID), loggingIn: make(chan struct{}, 1),
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.prober.unfit = s.alwaysLogsIn
 	s.up, s.failure = c, nil
 	p.changed()
 }

@@ -140,6 +140,9 @@ func (s *seat) choose(ctx context.Context, o route.Opening) (*connection, error)
 		if c := v.conn(v.Home); c != nil {
 			return c, nil
 		}
+		if m.introductionOver.Load() && m.pool.Load() == nil {
+			break
+		}
 		// The client's own connection may work where no new one can be made, as after its certificate has expired.
 		if time.Since(began) >= m.timeout && s.client.etcd.ActiveConnection().GetState() == connectivity.Ready && !m.anyConnection() {
 			break

@@ -106,13 +106,13 @@ func TestChecksKeepNoTokenAlive(t *testing.T) {
 	})
 }
 
-func TestShortWatchesOfNewShareTheirConnectionWhichClosesAfterThem(t *testing.T) {
+func TestShortWatchesOfNewShareTheirConnectionsWhichCloseAfterThem(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t)
 		var sent meter
 		var dials atomic.Int64
-		cli := byNew.client(t, configOf(c, sent.option, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
+		cli := byNew.client(t, configOf(c, linksTo(t, c, 2).option, sent.option, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
 			dials.Add(1)
 			return embedtest.Dial(ctx, addr)
 		})))
@@ -122,8 +122,8 @@ func TestShortWatchesOfNewShareTheirConnectionWhichClosesAfterThem(t *testing.T)
 			cancel()
 			time.Sleep(time.Second)
 		}
-		require.Equal(t, int64(2), dials.Load())
-		eventually(t, "the connection to close", func() bool { return sent.connections.Load() == 1 })
+		require.Equal(t, byNew.connections(2), dials.Load())
+		eventually(t, "the connections to close", func() bool { return sent.connections.Load() == 2 })
 	})
 }
 
@@ -131,9 +131,10 @@ func TestNewWatchesOnTheClientsConnectionIfNoOtherCanBeMade(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t)
-		var dialled atomic.Bool
-		cli := byNew.client(t, configOf(c, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
-			if dialled.Swap(true) {
+		ls := linksTo(t, c, 2)
+		var dials atomic.Int64
+		cli := byNew.client(t, configOf(c, ls.option, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
+			if dials.Add(1) > int64(len(ls)) {
 				return nil, errors.New("too many connections")
 			}
 			return embedtest.Dial(ctx, addr)

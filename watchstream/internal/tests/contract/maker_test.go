@@ -2,7 +2,6 @@ package contract
 
 import (
 	"context"
-	"errors"
 	"os"
 	"path"
 	"slices"
@@ -12,7 +11,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -55,7 +53,7 @@ func (m maker) client(t *testing.T, cfg clientv3.Config, opts ...watchstream.Opt
 
 // connections returns how many a client with a watch has to that many endpoints.
 func (m maker) connections(endpoints int) int64 {
-	if m == byNew { // it dials beside the client's own
+	if m == byNew && endpoints > 1 { // it dials beside the client's own
 		return int64(2 * endpoints)
 	}
 	return int64(endpoints)
@@ -124,8 +122,6 @@ type request struct {
 // meter records what clients put on the wire. An interceptor would miss second attempts.
 type meter struct {
 	connections atomic.Int64
-	// leaderlessKeepAlives counts the keep-alive streams that etcd has ended for want of a leader.
-	leaderlessKeepAlives atomic.Int64
 
 	mu   sync.Mutex
 	sent []request
@@ -169,10 +165,6 @@ func (m *meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
 		m.began[r.method] = r.to
 	case *stats.OutPayload:
 		m.sent = append(m.sent, *r)
-	case *stats.End:
-		if r.method == "LeaseKeepAlive" && errors.Is(rpctypes.Error(event.Error), rpctypes.ErrNoLeader) {
-			m.leaderlessKeepAlives.Add(1)
-		}
 	}
 }
 

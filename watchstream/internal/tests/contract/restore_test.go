@@ -93,6 +93,22 @@ func TestARestoreIsProvedByTheLastEvent(t *testing.T) {
 	})
 }
 
+func TestARestoreThatProvablyLostNothingEndsNoWatch(t *testing.T) {
+	t.Parallel()
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t)
+		ch := m.client(t, configOf(c)).Watch(t.Context(), "/k")
+		for range 20 {
+			expect(t, ch, put(t, c.Client(), "/k", ""))
+		}
+		time.Sleep(5 * time.Second) // for a baseline
+		snapshot, err := c.Snapshot(bounded(t))
+		require.NoError(t, err)
+		require.NoError(t, c.Restore(bounded(t), snapshot))
+		expect(t, ch, putSomehow(t, c.Client()))
+	})
+}
+
 func TestRestartsAndCompactionsAreNoRestore(t *testing.T) {
 	t.Parallel()
 	eachClusterKind(t, func(t *testing.T, m maker, c *embedtest.Cluster) {
@@ -122,7 +138,7 @@ func TestAReconnectCostsAFewRequestsHoweverManyStreamsThereAre(t *testing.T) {
 	eachMaker(t, func(t *testing.T, m maker) {
 		c := embedtest.Start(t, embedtest.WithAuth())
 		var sent meter
-		ls := linksTo(t, c, 1)
+		ls := linksTo(t, c, 2)
 		cli := m.client(t, configOf(c, ls.option, sent.option))
 		var watches []clientv3.WatchChan
 		for i := range 20 {
@@ -133,9 +149,11 @@ func TestAReconnectCostsAFewRequestsHoweverManyStreamsThereAre(t *testing.T) {
 			for _, ch := range watches {
 				expect(t, ch, rev)
 			}
-			time.Sleep(3 * time.Second)
+			put(t, c.Client(), "/other", "") // so that the last event does not settle the matter
+			time.Sleep(7 * time.Second)
 			sent.reset()
 			ls[0].Drop()
+			ls[1].Drop()
 			time.Sleep(3 * time.Second)
 			require.Equal(t, 3, sent.count("quorum read"), "the revision, the last event and the next baseline")
 			require.Equal(t, 2, sent.count("Status"))
@@ -164,9 +182,9 @@ func TestARestoreIsProvedWhereOnlyTheClientsOwnConnectionWorks(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t)
-		ls := linksTo(t, c, 1)
+		ls := linksTo(t, c, 2)
 		var dialsLeft atomic.Int64
-		dialsLeft.Store(2) // the client's and the Watcher's
+		dialsLeft.Store(byNew.connections(len(ls)))
 		cli := byNew.client(t, configOf(c, ls.option, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
 			if dialsLeft.Add(-1) < 0 {
 				return nil, errors.New("no more connections")
