@@ -12,8 +12,12 @@ COMPARE := ./watchstream/internal/tests/compare
 # The tests of the contract that can run on any server, and so also through the proxy.
 ON_ANY_SERVER := Keep|(Load)?OnAnyServer
 ETCD37 := GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod"
-# The race detector would sleep for a second at the end of each package.
-export GORACE := atexit_sleep_ms=0
+
+# The race detector would sleep for a second at the end of each package, and makes garbage collection and
+# password hashing slow. The hashing shares no memory, so nothing is lost if it goes unwatched.
+RACE := GORACE=atexit_sleep_ms=0 GOGC=400 go test -race -gcflags=golang.org/x/crypto/blowfish=-race=false -timeout 20m
+# Packages run side by side. If each had every core, a third of the time would go on waking idle threads.
+CPU ?= $(shell echo $$(( ($$(getconf _NPROCESSORS_ONLN) + 1) / 2 )))
 
 # How long `make compare` tries seeds, `make soak` runs each chaos test, and `make fuzz` the fuzzer.
 COMPARE_FOR ?= 2m
@@ -26,17 +30,17 @@ BENCH ?= .
 
 # The contract takes longest, so it starts first.
 test:
-	go test -race -short -timeout 20m $(CONTRACT) ./...
+	$(RACE) -short -cpu $(CPU) $(CONTRACT) ./...
 
 test-load:
-	go test -race -timeout 20m -run '^TestLoad' $(CONTRACT) ./...
+	$(RACE) -run '^TestLoad' $(CONTRACT) ./...
 
 test-etcd37:
 	$(ETCD37) $(MAKE) test
-	$(ETCD37) go test -race -timeout 20m -run '^TestLoad.*Storm' $(CONTRACT) ./embedtest ./cmd/stress
+	$(ETCD37) $(RACE) -run '^TestLoad.*Storm' $(CONTRACT) ./embedtest ./cmd/stress
 
 test-proxy:
-	WATCHPROXY=1 go test -race -timeout 20m -run '^Test($(ON_ANY_SERVER)|LoadChaosThroughWatchproxy)' $(CONTRACT)
+	WATCHPROXY=1 $(RACE) -run '^Test($(ON_ANY_SERVER)|LoadChaosThroughWatchproxy)' $(CONTRACT)
 
 test-client35: $(BIN)/etcd-3.5
 	.ci/client35 $<
@@ -75,8 +79,8 @@ fuzz:
 	go test -run '^$$' -fuzz FuzzResponses -fuzztime $(FUZZ) ./watchstream/internal/engine
 
 interop: $(SERVERS) $(CLIENTS)
-	INTEROP_BIN=$(BIN) go test -race -count 1 -timeout 20m -tags interop -run '^Test($(ON_ANY_SERVER)|Interop)' $(CONTRACT) ./cmd/watchproxy
-	INTEROP_BIN=$(BIN) WATCHPROXY=1 go test -race -count 1 -timeout 20m -tags interop -run '^TestKeep' $(CONTRACT)
+	INTEROP_BIN=$(BIN) $(RACE) -count 1 -parallel 6 -tags interop -run '^Test($(ON_ANY_SERVER)|Interop)' $(CONTRACT) ./cmd/watchproxy
+	INTEROP_BIN=$(BIN) WATCHPROXY=1 $(RACE) -count 1 -parallel 6 -tags interop -run '^TestKeep' $(CONTRACT)
 
 # The second modfile is the first with etcd raised, so run this after any change of dependencies.
 tidy:

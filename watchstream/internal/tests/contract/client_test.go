@@ -75,7 +75,7 @@ func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
 		ls := linksTo(t, c, 3)
 		cfg := configOf(c, ls.option, sent.option)
 		cli := byNewClient.client(t, cfg)
-		const ttl = 10
+		const ttl = 5 // so that a renewal comes before etcd ends the stream for want of a leader, which costs a login
 		session := renewedSession(t, cli, ttl)
 		i := ls.index(t, sent.latest(t, "LeaseKeepAlive"))
 		unwell, majority := ls[i].Endpoint(), clientBeside(t, c, c.Member(i))
@@ -96,9 +96,7 @@ func TestTheWholeClientLeavesAnUnwellMember(t *testing.T) {
 		requireAllSucceed(t, reads)
 		eventually(t, "the keep-alives to move", func() bool { return sent.latest(t, "LeaseKeepAlive") != unwell })
 		healed()
-		// etcd may end the keep-alive stream before a late check sees that the leader is lost. Only then
-		// does its successor log in, as with the stock client.
-		require.LessOrEqual(t, sent.count("Authenticate"), logins+int(sent.leaderlessKeepAlives.Load()))
+		require.Equal(t, logins, sent.count("Authenticate"))
 
 		sent.reset()
 		for range 3 {

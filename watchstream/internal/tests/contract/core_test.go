@@ -101,7 +101,7 @@ func TestOnAnyServerAReconnectReplaysNothing(t *testing.T) {
 }
 
 func TestOnAnyServerEachWatchGetsOnlyItsOwnError(t *testing.T) {
-	eachTarget(t, onlyOurs, except{"kine": "kine accepts an empty range", "twins/proxy": joinsTheDead}, func(x *target) {
+	eachTarget(t, onlyOurs, except{"kine": "kine accepts an empty range"}, func(x *target) {
 		ctx, cancel := context.WithCancel(x.Context())
 		healthy := x.cli.Watch(ctx, "/k")
 		old, at := x.put("/other", ""), x.put("/other", "")

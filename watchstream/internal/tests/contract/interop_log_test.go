@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -18,14 +17,9 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream"
 )
 
-// starting keeps two servers from being given the same free port.
-var starting sync.Mutex
-
 // loggingServer runs a server until the test ends. It returns its address, and a function
 // that counts the lines that it has logged. They may hold tokens, so none is shown.
 func loggingServer(t *testing.T, name string) (addr string, lines func() int) {
-	starting.Lock()
-	defer starting.Unlock()
 	addr, peer := freeAddresses(t)
 	args := []string{
 		"--listen-client-urls=http://" + addr, "--advertise-client-urls=http://" + addr, "--listen-peer-urls=" + peer,

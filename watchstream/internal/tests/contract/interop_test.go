@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -36,12 +37,17 @@ func init() {
 	}
 }
 
+// hosts counts the loopback addresses that servers have been given.
+var hosts atomic.Uint32
+
 // freeAddresses is race-free only as long as nothing else on the machine takes the ports,
-// so they are on a loopback address that no other test uses.
+// so each server has a loopback address that no other test uses.
 func freeAddresses(t *testing.T) (addr, peerURL string) {
+	n := hosts.Add(1)
+	host := net.IPv4(127, 34, byte(n/254), byte(n%254+1))
 	var addrs [2]string
 	for i := range addrs {
-		l, err := net.Listen("tcp", "127.0.0.34:0")
+		l, err := net.Listen("tcp", host.String()+":0")
 		require.NoError(t, err)
 		defer func() { require.NoError(t, l.Close()) }() // the first is held, or the second could get its port
 		addrs[i] = l.Addr().String()
@@ -115,6 +121,7 @@ func TestInteropAnIdleStreamIsLeftAloneAndADeadOneReplaced(t *testing.T) {
 }
 
 func TestInteropLocksAndElectionsPassThroughWatchproxy(t *testing.T) {
+	t.Parallel()
 	front := proxy.Start(t, []string{startEtcd(t, "etcd-3.5").endpoint}, serve.ProxyConfig{})
 	cli, ctx := dial(t, clientv3.Config{Endpoints: []string{front.Endpoint}}), bounded(t)
 	lease, err := cli.Grant(ctx, 60)
@@ -134,6 +141,7 @@ func TestInteropLocksAndElectionsPassThroughWatchproxy(t *testing.T) {
 }
 
 func TestInteropAuth(t *testing.T) {
+	t.Parallel()
 	// 3.4.23 refuses a login that carries an expired token, and etcd's client always
 	// sends it. So there nothing that the client does outlives its token.
 	for name, tokenSeconds := range map[string]string{"etcd-3.4": "300", "etcd-3.5": "1"} {

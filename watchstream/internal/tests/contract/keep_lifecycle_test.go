@@ -44,7 +44,7 @@ func TestKeepAnEndedContextGivesAClosedChannel(t *testing.T) {
 }
 
 func TestKeepCompactionError(t *testing.T) {
-	keep(t, except{"twins/proxy": joinsTheDead}, func(x *target) {
+	keep(t, nil, func(x *target) {
 		old := x.put("/k", "")
 		x.put("/k", "")
 		at := x.put("/k", "")
@@ -188,7 +188,7 @@ func TestKeepCloseEndsEverythingButTheConnection(t *testing.T) {
 }
 
 func TestKeepCloseLeavesNoGoroutine(t *testing.T) {
-	keep(t, except{"proxy": "the proxy in this process starts goroutines of its own"}, func(x *target) {
+	eachTargetAlone(t, allClients, except{"proxy": "the proxy in this process starts goroutines of its own"}, func(x *target) {
 		put(x.T, x.cli, "/k", "to connect")
 		x.put("/k", "to connect")
 		if x.cluster != nil {

@@ -110,10 +110,10 @@ type target struct {
 // "client/server" or watchproxy.
 type except map[string]string
 
-// joinsTheDead is as true of two stock watches as of ours.
-const joinsTheDead = "grpc-proxy may attach the second watch to the first just after that was compacted, and tell it nothing"
-
-var onlyOurs = []string{"ours", "twins", "riders"}
+var (
+	onlyOurs   = []string{"ours", "twins", "riders"}
+	allClients = append([]string{"stock"}, onlyOurs...)
+)
 
 // ridersPrefix is the shared prefix of the client "riders". The tests keep their keys under it.
 const ridersPrefix = "/"
@@ -122,12 +122,20 @@ var takesRiders = map[string]bool{"inprocess": true, "tcp": true, "etcd-3.5": tr
 
 // keep runs test on every server, with the stock client and with ours.
 func keep(t *testing.T, skip except, test func(*target)) {
-	eachTarget(t, append([]string{"stock"}, onlyOurs...), skip, test)
+	eachTarget(t, allClients, skip, test)
 }
 
 // eachTarget runs test in virtual time, unless it is one of load or the server is external.
-// It is not parallel, because embedded servers share one count of watchers.
+// Only tests of external servers run in parallel, because embedded ones share one count of watchers.
 func eachTarget(t *testing.T, clients []string, skip except, test func(*target)) {
+	if servers[0].external {
+		t.Parallel()
+	}
+	eachTargetAlone(t, clients, skip, test)
+}
+
+// eachTargetAlone is eachTarget for a test that no other may run beside.
+func eachTargetAlone(t *testing.T, clients []string, skip except, test func(*target)) {
 	require.Regexp(t, "^Test(Keep|(Load)?OnAnyServer|Interop)", t.Name(), "the runs on other servers select tests by name")
 	for _, s := range servers {
 		for _, client := range clients {
