@@ -15,8 +15,8 @@ import (
 
 const (
 	firstRepeat, slowestRepeat = 100 * time.Millisecond, time.Second
-	// maxRepeats is when the requests are dropped, as etcd drops those that find a watch catching up.
-	maxRepeats = 30
+	// questionTime is when the requests are dropped, as etcd drops those that find a watch catching up.
+	questionTime = 30 * time.Second
 )
 
 type progress struct {
@@ -37,7 +37,7 @@ type progress struct {
 	// timer is set whenever there are requests. paced says that it waits for a turn from the pacer.
 	timer   *time.Timer
 	paced   bool
-	repeats int
+	began   time.Time
 	backoff backoff.Backoff
 }
 
@@ -82,13 +82,13 @@ func (c *session) askProgress() {
 		}
 		p.paced = false
 	}
-	if p.repeats++; p.repeats > maxRepeats {
+	if p.serving > 0 && time.Since(p.began) >= questionTime {
 		c.endQuestion()
 		return
 	}
 	if p.serving == 0 {
 		p.question++
-		p.serving, p.waiting = p.waiting, 0
+		p.serving, p.waiting, p.began = p.waiting, 0, time.Now()
 		p.backoff = backoff.Backoff{First: firstRepeat, Limit: slowestRepeat}
 		p.recount(wire.Header{})
 	}
@@ -96,10 +96,18 @@ func (c *session) askProgress() {
 	p.timer = time.NewTimer(p.backoff.Next())
 }
 
+// widenQuestion repeats the question at the pacer's next turn, as the answer must speak for a new watch too.
+func (c *session) widenQuestion() {
+	if p := &c.progress; p.serving > 0 && !p.paced {
+		p.backoff.Reset()
+		c.askProgress()
+	}
+}
+
 // endQuestion goes on to the requests that have waited for the next.
 func (c *session) endQuestion() {
 	p := &c.progress
-	p.serving, p.repeats, p.paced, p.timer = 0, 0, false, nil
+	p.serving, p.paced, p.timer = 0, false, nil
 	if c.outlet.Ask(0); p.waiting > 0 {
 		c.askProgress()
 	}

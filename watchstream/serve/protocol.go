@@ -145,6 +145,7 @@ func (c *session) opened(t *tap, h wire.Header) error {
 	c.ids.Set(w.id, t)
 	c.progress.live++
 	c.progress.told = max(c.progress.told, h.Revision)
+	c.widenQuestion()
 	r := response(h, w.id)
 	r.Created = true
 	return c.sendResponse(r)

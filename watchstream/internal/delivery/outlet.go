@@ -110,9 +110,6 @@ func (o *Outlet[T]) open(t *Tap[T], spec wire.Spec, revision, earliest int64) {
 		o.engine, o.audience, o.question = e, engine.Audience{}, 0
 	}
 	e.SubscribeWith(&t.subscriber, t, spec, revision, earliest)
-	if o.question != 0 { // the answer must speak for t too
-		e.RequestProgress(&o.audience)
-	}
 }
 
 // Cancel ends t with no further notice, though some may be in the queue. It may have ended already.
@@ -152,8 +149,8 @@ func (o *Outlet[T]) RecordEnding(spec wire.Spec, err error) {
 }
 
 // Ask has every tap given an [Answer] that is no older than the first call with that question. Zero
-// withdraws the question. Some answers are left out while earlier ones have not been released, so the
-// owner must ask again until it has what it needs.
+// withdraws the question. A tap that opens later is given none, and some answers are left out while
+// earlier ones have not been released, so the owner must ask again until it has what it needs.
 func (o *Outlet[T]) Ask(question uint64) {
 	o.queue.hub.lock()
 	defer o.queue.hub.unlock()

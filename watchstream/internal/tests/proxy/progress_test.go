@@ -3,11 +3,14 @@ package proxy
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
 
 	"github.com/watchstream/etcdwatch/watchstream"
 )
@@ -98,6 +101,50 @@ func TestEachProgressRequestGetsAnAnswerNoOlderThanItself(t *testing.T) {
 			s.recv() // for the request that was held up
 			require.Equal(t, []int64{rev, rev}, []int64{s.recv().Header.Revision, s.recv().Header.Revision})
 		}
+	})
+}
+
+// progressCounter counts the progress requests that are sent on a stream.
+type progressCounter struct {
+	grpc.ClientStream
+	n *atomic.Int64
+}
+
+func (c progressCounter) SendMsg(m any) error {
+	if req, ok := m.(*pb.WatchRequest); ok && req.GetProgressRequest() != nil {
+		c.n.Add(1)
+	}
+	return c.ClientStream.SendMsg(m)
+}
+
+// countProgress restarts the proxy, and counts the progress requests that it sends to etcd from then on.
+func (r *rig) countProgress() *atomic.Int64 {
+	n := new(atomic.Int64)
+	count := func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+		stream, err := open(ctx, desc, cc, method, opts...)
+		return progressCounter{stream, n}, err
+	}
+	r.proxy.upstream.DialOptions = append(r.proxy.upstream.DialOptions, grpc.WithChainStreamInterceptor(count))
+	r.proxy.Restart(r.ctx, func() {})
+	return n
+}
+
+func TestWatchesThatOpenDuringAProgressRequestShareATurn(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		requests := r.countProgress()
+		s := r.twins("/k", 1)
+		future := s.holdProgress()
+		before, began := requests.Load(), time.Now()
+		for range 40 {
+			s.ask(watchOf("/k"))
+		}
+		opened := time.Now()
+		require.LessOrEqual(t, requests.Load()-before, opened.Sub(began).Milliseconds()+3, "a turn is a millisecond")
+		require.True(t, s.ask(cancelOf(future)).Canceled)
+		require.EqualValues(t, -1, s.recv().WatchId)
+		require.Less(t, time.Since(opened), 20*time.Millisecond, "the answer does not wait for the backoff")
 	})
 }
 
