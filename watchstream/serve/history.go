@@ -111,7 +111,7 @@ func (c *session) checkStart(w *watch, h wire.Header) (present wire.Header, lost
 	return h, fmt.Errorf("%w: it was at revision %d and is now at %d", wire.ErrClusterChanged, had, h.Revision)
 }
 
-// forgetHistory forgets the revisions that the stream has seen, since the cluster has lost them.
+// forgetHistory forgets the revisions that the stream has seen, since the cluster may have lost them.
 func (c *session) forgetHistory() {
 	c.header, c.checked, c.progress.told = c.header.At(0), 0, 0
 	c.progress.recount(wire.Header{})

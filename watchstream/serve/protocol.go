@@ -92,6 +92,8 @@ func (c *session) take(n notice) error {
 		return nil
 	case n.Kind == delivery.Finished:
 		return c.finished(n.Tap, n.Ending)
+	case n.Kind == delivery.Opened && c.progress.live == 0: // no watch was there to tell of a restore
+		c.forgetHistory()
 	}
 	c.saw(n.Batch.Header)
 	switch n.Kind {

@@ -148,6 +148,23 @@ func TestWatchesThatOpenDuringAProgressRequestShareATurn(t *testing.T) {
 	})
 }
 
+func TestAStreamThatHadNoWatchDuringARollbackIsGivenProgress(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		snapshot, err := r.cluster.Snapshot(r.ctx)
+		require.NoError(t, err)
+		r.fill("/k", 5, 0)
+		s := r.twins("/k", 1)
+		require.True(t, s.ask(cancelOf(0)).Canceled)
+
+		require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
+		id := s.ask(watchOf("/k")).WatchId
+		require.Equal(t, snapshot.Revision, s.ask(progress()).Header.Revision)
+		require.Equal(t, snapshot.Revision, s.ask(cancelOf(id)).Header.Revision)
+	})
+}
+
 func TestACompactedWatchHoldsUpNoProgress(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
