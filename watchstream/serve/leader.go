@@ -16,7 +16,10 @@ func (c *session) leaderAlarm() <-chan time.Time {
 	if !c.requiresLeader || c.progress.live > 0 || c.tab.queued.Load() > 0 {
 		return nil
 	}
-	return time.After(leaderPeriod)
+	if c.leaderDue == nil {
+		c.leaderDue = time.After(leaderPeriod)
+	}
+	return c.leaderDue
 }
 
 // leaderless reports whether a member is known to have no leader, and no other may have one.

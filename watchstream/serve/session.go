@@ -62,6 +62,8 @@ type session struct {
 	readableKey string
 	// checked is the revision up to which new watches need no check: see [session.checkStart].
 	checked int64
+	// leaderDue outlasts the sender's other work, which must not put the look for a leader off.
+	leaderDue <-chan time.Time
 	// leaving is the error that the stream is about to end with, or nil. progressDeadline is set with it.
 	leaving          error
 	progressDeadline <-chan time.Time
@@ -228,6 +230,7 @@ func (c *session) sendUntilOver() error {
 		case <-c.progressDeadline:
 			return c.finishLeaving()
 		case <-c.leaderAlarm():
+			c.leaderDue = nil
 			if c.tab.queued.Load() == 0 && c.server.leaderless() {
 				return rpctypes.ErrGRPCNoLeader
 			}

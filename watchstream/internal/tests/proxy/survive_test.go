@@ -256,6 +256,21 @@ func TestAStreamWithoutWatchesThatRequiresALeaderEndsWithTheQuorum(t *testing.T)
 	})
 }
 
+func TestRequestsDoNotKeepAStreamWithoutWatchesFromLookingForALeader(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(2))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		s := r.raw(clientv3.WithRequireLeader(r.ctx), r.proxy.Endpoint)
+		c.Member(1).Stop()
+		for s.Send(progress()) == nil {
+			time.Sleep(300 * time.Millisecond)
+		}
+		_, err := s.Recv()
+		require.Equal(t, rpctypes.ErrNoLeader, rpctypes.Error(err))
+	})
+}
+
 func TestACallForOneMemberIsRefusedByAProxyThatStandsForSeveral(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
