@@ -216,13 +216,13 @@ func (o *Outlet[T]) Release(notices []Notice[T]) {
 func (o *Outlet[T]) Close() {
 	o.queue.hub.lock()
 	defer o.queue.hub.unlock()
+	o.closed = true
 	o.shut(nil)
 	o.queue.hub.clients.Delete(o.client)
 }
 
 // shut cancels every tap. If there is an ending, each is given it.
 func (o *Outlet[T]) shut(ending *engine.Ending) {
-	o.closed = true
 	for steps := 0; !o.taps.Empty(); o.queue.hub.pace(&steps) {
 		t := o.taps.Front()
 		o.cancel(t)

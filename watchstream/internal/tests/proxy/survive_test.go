@@ -336,3 +336,18 @@ func TestTwinsThatResumeTogetherShareAWatcherAndEachGetsItsOwnHistory(t *testing
 		}
 	})
 }
+
+func TestClosingTheWatcherEndsAStreamWhoseFirstWatchWaitsForItsTwin(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		fromThePast := create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: r.put("/k", "")})
+		first, s := r.twins("/other", 1), r.raw(r.ctx, r.proxy.Endpoint)
+		first.ask(fromThePast)
+		s.send(fromThePast, watchOf("/other"))
+		r.eventually("all but the twin to start", func(s watchstream.Stats) bool { return s.Watches >= 3 })
+		require.NoError(t, r.proxy.Watcher.Close())
+		_, err := s.Recv()
+		require.Equal(t, codes.Unavailable, status.Code(err))
+	})
+}
