@@ -179,6 +179,32 @@ func TestAClientWhoseTokenARestoredClusterHoldsIsMadeToLogInAgain(t *testing.T) 
 	})
 }
 
+// The search for proof of the restore reads with the client's token, and gets no answer.
+func TestATokenThatEtcdHoldsCountsAgainstNoMember(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t, embedtest.WithSimpleTokens(time.Hour)), serve.ProxyConfig{})
+		snapshot, err := r.cluster.Snapshot(r.ctx)
+		require.NoError(t, err)
+		r.fill("/other", 50, 0) // a token names a raft index, which the restored cluster must not reach soon
+		login, err := r.client().Authenticate(r.ctx, "alice", "password")
+		require.NoError(t, err)
+		s := r.raw(metadata.AppendToOutgoingContext(r.ctx, rpctypes.TokenFieldNameGRPC, login.Token), r.proxy.Endpoint)
+		require.False(t, s.ask(watchOf("/alice/k")).Canceled)
+
+		require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
+		r.eventually("the member to be back", func(s watchstream.Stats) bool { return s.UnwellMembers == 0 })
+		for range 150 {
+			require.Zero(t, r.proxy.Watcher.Stats().UnwellMembers)
+			time.Sleep(100 * time.Millisecond)
+		}
+		for err == nil {
+			_, err = s.Recv()
+		}
+		require.ErrorContains(t, err, "neither accepts nor refuses the token")
+	})
+}
+
 func TestASlowLinkToEtcdIsNotTakenForAHeldToken(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
