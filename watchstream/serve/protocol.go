@@ -92,6 +92,8 @@ func (c *session) take(n notice) error {
 		return nil
 	case n.Kind == delivery.Finished:
 		return c.finished(n.Tap, n.Ending)
+	case n.Kind == delivery.Opened && c.progress.live == 0: // no watch was there to tell of a restore
+		c.forgetHistory()
 	}
 	c.saw(n.Batch.Header)
 	switch n.Kind {
@@ -145,6 +147,7 @@ func (c *session) opened(t *tap, h wire.Header) error {
 	c.ids.Set(w.id, t)
 	c.progress.live++
 	c.progress.told = max(c.progress.told, h.Revision)
+	c.widenQuestion()
 	r := response(h, w.id)
 	r.Created = true
 	return c.sendResponse(r)

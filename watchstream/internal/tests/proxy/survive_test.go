@@ -179,6 +179,32 @@ func TestAClientWhoseTokenARestoredClusterHoldsIsMadeToLogInAgain(t *testing.T) 
 	})
 }
 
+// The search for proof of the restore reads with the client's token, and gets no answer.
+func TestATokenThatEtcdHoldsCountsAgainstNoMember(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t, embedtest.WithSimpleTokens(time.Hour)), serve.ProxyConfig{})
+		snapshot, err := r.cluster.Snapshot(r.ctx)
+		require.NoError(t, err)
+		r.fill("/other", 50, 0) // a token names a raft index, which the restored cluster must not reach soon
+		login, err := r.client().Authenticate(r.ctx, "alice", "password")
+		require.NoError(t, err)
+		s := r.raw(metadata.AppendToOutgoingContext(r.ctx, rpctypes.TokenFieldNameGRPC, login.Token), r.proxy.Endpoint)
+		require.False(t, s.ask(watchOf("/alice/k")).Canceled)
+
+		require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
+		r.eventually("the member to be back", func(s watchstream.Stats) bool { return s.UnwellMembers == 0 })
+		for range 150 {
+			require.Zero(t, r.proxy.Watcher.Stats().UnwellMembers)
+			time.Sleep(100 * time.Millisecond)
+		}
+		for err == nil {
+			_, err = s.Recv()
+		}
+		require.ErrorContains(t, err, "neither accepts nor refuses the token")
+	})
+}
+
 func TestASlowLinkToEtcdIsNotTakenForAHeldToken(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
@@ -256,6 +282,21 @@ func TestAStreamWithoutWatchesThatRequiresALeaderEndsWithTheQuorum(t *testing.T)
 	})
 }
 
+func TestRequestsDoNotKeepAStreamWithoutWatchesFromLookingForALeader(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(2))
+		r := rigOf(t, c, serve.ProxyConfig{})
+		s := r.raw(clientv3.WithRequireLeader(r.ctx), r.proxy.Endpoint)
+		c.Member(1).Stop()
+		for s.Send(progress()) == nil {
+			time.Sleep(300 * time.Millisecond)
+		}
+		_, err := s.Recv()
+		require.Equal(t, rpctypes.ErrNoLeader, rpctypes.Error(err))
+	})
+}
+
 func TestACallForOneMemberIsRefusedByAProxyThatStandsForSeveral(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
@@ -319,5 +360,20 @@ func TestTwinsThatResumeTogetherShareAWatcherAndEachGetsItsOwnHistory(t *testing
 			}
 			require.Equal(t, revisions[i:], got)
 		}
+	})
+}
+
+func TestClosingTheWatcherEndsAStreamWhoseFirstWatchWaitsForItsTwin(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		fromThePast := create(&pb.WatchCreateRequest{Key: []byte("/k"), StartRevision: r.put("/k", "")})
+		first, s := r.twins("/other", 1), r.raw(r.ctx, r.proxy.Endpoint)
+		first.ask(fromThePast)
+		s.send(fromThePast, watchOf("/other"))
+		r.eventually("all but the twin to start", func(s watchstream.Stats) bool { return s.Watches >= 3 })
+		require.NoError(t, r.proxy.Watcher.Close())
+		_, err := s.Recv()
+		require.Equal(t, codes.Unavailable, status.Code(err))
 	})
 }
