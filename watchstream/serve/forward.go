@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -20,7 +21,10 @@ import (
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
 
-const memberList = "/etcdserverpb.Cluster/MemberList"
+const (
+	memberList = "/etcdserverpb.Cluster/MemberList"
+	login      = "/etcdserverpb.Auth/Authenticate"
+)
 
 // learnerAttempts is how many refusals by a learner, for each other endpoint, make a call give up.
 const learnerAttempts = 8
@@ -99,6 +103,11 @@ func (f *forwarder) unary(ctx context.Context, method string, client grpc.Server
 	}
 	client.SetTrailer(trailer)
 	_ = client.SetHeader(header) // it fails only if the client has gone
+	if _, hasDeadline := ctx.Deadline(); method == login && !hasDeadline && wire.LostToElection(err) {
+		// etcd's client logs in for a stream with no deadline, and ends its watches on any error that it
+		// knows by its text. The proxy may have ended the last stream where a member would have kept it.
+		return status.Error(codes.Unavailable, "watchstream: log in again: "+rpctypes.ErrorDesc(err))
+	}
 	if err != nil {
 		return err
 	}

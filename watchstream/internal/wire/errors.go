@@ -91,9 +91,18 @@ func Retryable(err error, opened, requiresLeader bool) bool {
 		return false
 	default:
 		return code == codes.DeadlineExceeded || errors.Is(err, context.DeadlineExceeded) ||
-			is(err, rpctypes.ErrGRPCRequestTooManyRequests) || StaleToken(err) ||
-			strings.HasPrefix(rpctypes.ErrorDesc(err), "raft") // "raft proposal dropped", as a leader hands over
+			is(err, rpctypes.ErrGRPCRequestTooManyRequests) || StaleToken(err) || LostToElection(err)
 	}
+}
+
+// LostToElection reports whether etcd gave a request up while it changed or lacked its leader. That leaves
+// out ErrNoLeader, which only a caller who asked for it gets.
+func LostToElection(err error) bool {
+	if err == nil {
+		return false
+	}
+	return strings.HasPrefix(rpctypes.ErrorDesc(err), rpctypes.ErrTimeout.Error()) || is(err, rpctypes.ErrGRPCLeaderChanged) ||
+		strings.HasPrefix(rpctypes.ErrorDesc(err), "raft") // "raft proposal dropped", as a leader hands over
 }
 
 // is compares by text, since the codes of etcd's errors differ between releases.
