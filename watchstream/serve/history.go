@@ -88,9 +88,13 @@ func (h *history) compacted(ctx context.Context, key string, revision int64) (bo
 }
 
 // checkStart returns an error if w, which has opened at the revision in h, resumes from a history that is
-// lost. That is so if the cluster lacks a revision which it once had. Any other watch that is ahead of
-// its member is on one that lags, or waits for a revision that is still to come.
+// lost. That is so if the cluster lacks a revision which it once had, or if a restore has just been
+// proved. Any other watch that is ahead of its member is on one that lags, or waits for a revision that
+// is still to come.
 func (c *session) checkStart(w *watch, h wire.Header) (present wire.Header, lost error) {
+	if w.resume < h.Revision {
+		return h, c.server.router.LostHistory(w.resume)
+	}
 	had := w.resume - 1
 	if had <= max(h.Revision, c.checked) || had > c.server.history.highest.Load() {
 		return h, nil

@@ -115,8 +115,9 @@ func (c *session) saw(h wire.Header) {
 // openedOnEtcd tells the client of t, and ends it at once if it resumes from a history that is lost.
 func (c *session) openedOnEtcd(t *tap, h wire.Header) error {
 	if c.readableKey == "" {
-		spec := c.outlet.Status(t).Spec
-		c.readableKey = spec.Start()
+		if spec := c.outlet.Status(t).Spec; spec != (wire.Spec{}) { // or else t has ended since
+			c.readableKey = spec.Start()
+		}
 	}
 	if err := c.opened(t, h); err != nil || t.State.phase != live {
 		return err

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/backoff"
 	"github.com/watchstream/etcdwatch/watchstream/internal/failover/health"
@@ -28,6 +29,10 @@ type auditor struct {
 	// hasWitnesses is set once the audit of a new connection has chosen them, until it ends.
 	hasWitnesses bool
 	baseline     baseline
+	// unproven is the highest revision that was seen before an audit which depends on callers' tokens and
+	// has yet to get an answer, or 0.
+	unproven int64
+	loss     loss
 	// next is the earliest time for routine work, or zero before the first stream has connected.
 	next  time.Time
 	retry backoff.Backoff
@@ -115,18 +120,41 @@ func (a *auditor) auditNew(c *connection) {
 	ctx, cancel := a.monitor.checkContext(c)
 	defer cancel()
 	witnesses := a.witnesses()
-	a.locked(func() { a.hasWitnesses = true })
-	retry := backoff.Backoff{First: a.monitor.timeout / 8, Limit: a.monitor.timeout}
-	for len(witnesses) > 0 && passing(a.audit(ctx, c, witnesses, true)) {
+	borrowsTokens := slices.ContainsFunc(witnesses, witness.bringsToken)
+	a.locked(func() {
+		if a.hasWitnesses = true; borrowsTokens && a.baseline.clusterID != 0 {
+			a.unproven = max(a.unproven, witnesses[0].Revision)
+		}
+	})
+	for retry := (backoff.Backoff{First: a.monitor.timeout / 8, Limit: a.monitor.timeout}); len(witnesses) > 0; {
+		err := a.audit(ctx, c, witnesses, true)
+		if answered(err) {
+			a.locked(a.startAfresh)
+		}
+		if !passing(err) {
+			break
+		}
 		retry.Sleep(ctx)
 		if v := a.monitor.view.Load(); ctx.Err() != nil || slices.Contains(v.Outdone, c.ID) {
 			return // the streams go elsewhere, and are audited there
 		}
+		// A stream that has gone has nothing to lose, and etcd may hold its token for good.
+		seats := a.monitor.allSeats()
+		witnesses = slices.DeleteFunc(witnesses, func(w witness) bool { return !slices.Contains(seats, w.seat) })
 	}
-	// The baseline may be of a history that was lost without proof. Watches that begin from now on must
-	// not be ended on its account.
-	a.locked(func() { a.cleared, a.baseline, a.next = newest, baseline{}, time.Time{} })
+	a.locked(func() {
+		if a.cleared = newest; a.unproven == 0 {
+			a.startAfresh()
+		}
+	})
 }
+
+// answered reports false if an audit that ended with err could go better later, or with another token.
+func answered(err error) bool { return !passing(err) && !wire.StaleToken(rpctypes.Error(err)) }
+
+// startAfresh forgets the baseline, which may be of a history that was lost without proof. Watches that
+// begin from now on must not be ended on its account. mu must be held.
+func (a *auditor) startAfresh() { a.baseline, a.unproven, a.next = baseline{}, 0, time.Time{} }
 
 // step starts the routine work that is due: taking a baseline, and looking for a restore that broke no
 // connection of ours because a proxy is in between.
@@ -201,24 +229,25 @@ func sameMember(a, b *pb.ResponseHeader) bool {
 	return a.GetMemberId() != 0 && a.GetMemberId() == b.GetMemberId() && a.GetClusterId() == b.GetClusterId()
 }
 
-// audit tells the witnesses if their history is lost. It wants the proof twice, because some releases of
-// etcd can serve one stale read. It returns the error of a request that failed.
+// audit tells the witnesses if their history is lost. It returns the error of a request that failed.
 func (a *auditor) audit(ctx context.Context, c *connection, witnesses []witness, thorough bool) error {
 	ctx, cancel := context.WithTimeout(ctx, a.monitor.timeout)
 	defer cancel()
 	p := inquiry{conn: c, witnesses: witnesses, thorough: thorough}
 	a.locked(func() { p.baseline = a.baseline })
-	var err error
-	for range 2 {
-		if err = p.prove(ctx); !errors.Is(err, wire.ErrClusterChanged) {
-			return err
-		}
+	err := confirm(func() error { return p.prove(ctx) })
+	if !errors.Is(err, wire.ErrClusterChanged) {
+		return err
 	}
-	for _, w := range witnesses {
-		if w.ClusterID == p.clusterID {
-			w.stream.RolledBack(w.History, err)
-		}
-	}
-	a.locked(func() { a.baseline, a.next = baseline{}, time.Time{} })
+	a.locked(func() { a.recordLoss(witnesses[0].Revision, p.present, err) })
+	tell(witnesses, p.present, err)
 	return nil
+}
+
+func tell(witnesses []witness, present *pb.ResponseHeader, proof error) {
+	for _, w := range witnesses {
+		if w.ClusterID == present.GetClusterId() {
+			w.stream.RolledBack(w.History, proof)
+		}
+	}
 }

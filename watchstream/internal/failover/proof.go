@@ -20,8 +20,18 @@ type inquiry struct {
 	baseline  baseline
 	// thorough is set to try more than the revision.
 	thorough bool
-	// clusterID is that of the server. A stream of another cluster finds that out by itself.
-	clusterID uint64
+	// present is the header of the latest quorum read. A stream of another cluster finds that out by itself.
+	present *pb.ResponseHeader
+}
+
+// confirm wants a proof more than once, because some releases of etcd can serve one stale read.
+func confirm(prove func() error) (err error) {
+	for range wire.Witnesses {
+		if err = prove(); !errors.Is(err, wire.ErrClusterChanged) {
+			break
+		}
+	}
+	return err
 }
 
 // maxReaders is how many streams' keys are tried before the quorum read is given up.
@@ -40,8 +50,8 @@ func (p *inquiry) prove(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	p.clusterID = read.GetClusterId()
-	ours := slices.DeleteFunc(slices.Clone(p.witnesses), func(w witness) bool { return w.ClusterID != p.clusterID })
+	p.present = read
+	ours := slices.DeleteFunc(slices.Clone(p.witnesses), func(w witness) bool { return w.ClusterID != read.GetClusterId() })
 	switch {
 	case len(ours) == 0:
 		return nil
@@ -63,16 +73,25 @@ func (p *inquiry) prove(ctx context.Context) error {
 
 // proveByIndex reads the index after the revision, which can only raise the result.
 func (p *inquiry) proveByIndex(ctx context.Context, reader witness, read *pb.ResponseHeader) error {
-	if p.baseline.clusterID != p.clusterID {
+	if p.baseline.clusterID != read.GetClusterId() {
 		return nil
 	}
 	status, err := reader.status(ctx, p.conn)
+	if err != nil || !sameMember(status.GetHeader(), read) {
+		return err
+	}
+	return p.baseline.contradiction(status, read.GetRevision())
+}
+
+// contradiction returns the proof, if there is one, in the status of a member that had caught up and
+// reached revision before it gave its index.
+func (b baseline) contradiction(status *pb.StatusResponse, revision int64) error {
 	// A member that has restarted gives no committed index until it gets an entry.
 	index := int64(max(status.GetRaftIndex(), status.GetRaftAppliedIndex()))
-	if err == nil && sameMember(status.GetHeader(), read) && index-read.GetRevision() < p.baseline.surplus {
+	if status.GetHeader().GetClusterId() == b.clusterID && index-revision < b.surplus {
 		return fmt.Errorf("%w: its raft log has started again", wire.ErrClusterChanged)
 	}
-	return err
+	return nil
 }
 
 func (p *inquiry) proveByEvent(ctx context.Context, w witness) error {
@@ -94,6 +113,12 @@ func (w witness) credentials(ctx context.Context) (string, context.Context) {
 	key, token := w.stream.Readable()
 	md, _ := metadata.FromOutgoingContext(ctx)
 	return cmp.Or(key, anyKey), metadata.NewOutgoingContext(ctx, metadata.Join(md, token))
+}
+
+// bringsToken reports whether w's caller gave a token, which only that caller can renew.
+func (w witness) bringsToken() bool {
+	_, token := w.stream.Readable()
+	return len(token) > 0
 }
 
 func (w witness) read(ctx context.Context, c *connection) (*pb.ResponseHeader, error) {

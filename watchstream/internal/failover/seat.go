@@ -183,7 +183,11 @@ func (s *seat) openOnFallback(ctx context.Context) (pb.Watch_WatchClient, error)
 }
 
 func (s *seat) awaitAudit(ctx context.Context, c *connection) {
-	s.monitor.auditor.await(ctx, c, s.stream.Status().History.ClusterID != 0)
+	a, hasHistory := &s.monitor.auditor, s.stream.Status().History.ClusterID != 0
+	a.await(ctx, c, hasHistory)
+	if !hasHistory {
+		a.complete(ctx, c, s)
+	}
 }
 
 // newStream logs in only if it must. etcd's client would for every stream, and each login costs the

@@ -103,8 +103,6 @@ func (j *judge) judgeEvents(w *watch, history []event) {
 		f.detail = fmt.Sprintf("%v repeated %v", w.subject, got[same])
 	case same < len(got) && !w.covers(got[same].key):
 		f.detail = fmt.Sprintf("%v delivered %v, which is outside it", w.subject, got[same])
-	case same < len(want) && want[same].label == restored && j.client.name == throughProxy && j.schedule.tokens == jwtTokens:
-		return // with an expired token the proxy cannot look for a rollback, and goes as silently wrong as stock
 	case same < len(want) && (same < len(got) || w.complete):
 		f.detail = fmt.Sprintf("%v skipped %v", w.subject, want[same])
 	default:

@@ -96,3 +96,53 @@ func TestAProxyTakesNoClientThatHasALogin(t *testing.T) {
 	_, err = serve.NewProxy(cli, serve.ProxyConfig{})
 	require.ErrorContains(t, err, "has a login")
 }
+
+func TestATokenThatEtcdHoldsDelaysNoOtherClientOnceItsStreamHasEnded(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t, embedtest.WithSimpleTokens(time.Hour)), serve.ProxyConfig{})
+		past := r.put("/bob/old", "")
+		r.fill("/other", 20, 0) // so that a watch from there needs the catch-up stream
+		snapshot, err := r.cluster.Snapshot(r.ctx)
+		require.NoError(t, err)
+		r.fill("/other", 50, 0) // a token names a raft index, which the restored cluster must not reach soon
+		login, err := r.client().Authenticate(r.ctx, "alice", "password")
+		require.NoError(t, err)
+		alice := r.raw(metadata.AppendToOutgoingContext(r.ctx, rpctypes.TokenFieldNameGRPC, login.Token), r.proxy.Endpoint)
+		require.False(t, alice.ask(watchOf("/alice/k")).Canceled)
+
+		require.NoError(t, r.cluster.Restore(r.ctx, snapshot))
+		for err == nil {
+			_, err = alice.Recv()
+		}
+		require.ErrorContains(t, err, "neither accepts nor refuses the token")
+		time.Sleep(20 * time.Second)
+
+		bob := r.client(embedtest.AsUser("bob", "password"))
+		r.expect(bob.Watch(r.ctx, "/bob/k"), r.put("/bob/k", ""))
+		began := time.Now()
+		r.expect(bob.Watch(r.ctx, "/bob/old", clientv3.WithRev(past)), past)
+		require.Less(t, time.Since(began), time.Second, "the catch-up stream waited for the audit")
+	})
+}
+
+func TestAWatchOutlivesALoginThatMeetsAnElection(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		r := rigOf(t, withUsers(t, embedtest.WithMembers(2)), serve.ProxyConfig{})
+		link := r.link(r.proxy.Endpoint)
+		cli := r.client(embedtest.Via(link.Endpoint()), embedtest.AsUser("alice", "password"))
+		ch := cli.Watch(r.ctx, "/alice/k")
+		r.expect(ch, r.put("/alice/k", ""))
+
+		r.cluster.Member(1).Partition()
+		link.Drop() // as the proxy itself may end the stream, where a member would have kept it
+		_, err := cli.Authenticate(r.ctx, "alice", "password")
+		require.IsType(t, rpctypes.EtcdError{}, err, "a login with a deadline gets etcd's own error")
+
+		time.Sleep(time.Second)
+		r.cluster.Member(1).Heal()
+		time.Sleep(5 * time.Second)
+		r.expect(ch, r.put("/alice/k", ""))
+	})
+}

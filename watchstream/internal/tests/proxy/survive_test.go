@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -159,6 +160,56 @@ func TestARollbackEndsWatchesAsCompacted(t *testing.T) {
 		require.Len(t, s.recv().Events, 1)
 		require.Equal(t, revision, s.ask(progress()).Header.Revision, "the same stream serves the new history")
 	})
+}
+
+func TestAWatchThatComesBackAfterARestoredClusterHasPassedItEndsAsCompacted(t *testing.T) {
+	t.Parallel()
+	for name, tokens := range map[string]embedtest.Option{
+		"a token that works":      embedtest.WithJWT(time.Hour),
+		"a token that has lapsed": embedtest.WithJWT(8 * time.Second),
+		"a token that etcd holds": embedtest.WithSimpleTokens(time.Hour),
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				c := withUsers(t, tokens)
+				r := rigOf(t, c, serve.ProxyConfig{})
+				link := r.link(c.Endpoints()[0])
+				r.proxy = Start(t, []string{link.Endpoint()}, serve.ProxyConfig{})
+				r.fill("/other", 40, 0) // a restore shows by the revisions that its snapshot holds
+				alice := r.client(embedtest.AsUser("alice", "password"))
+				ch := alice.Watch(r.ctx, "/alice/k")
+				snapshot, err := c.Snapshot(r.ctx)
+				require.NoError(t, err)
+				lost := r.fill("/other", 5, 0)
+				time.Sleep(11 * time.Second) // by when the proxy's cursor has passed the lost writes
+
+				link.Blackhole()
+				require.NoError(t, c.Restore(r.ctx, snapshot))
+				r.put("/alice/k", "")
+				present := r.fill("/other", 10, 0)[9]
+				link.Drop()
+				link.Heal()
+				resp := r.next(ch)
+				if resp.IsProgressNotify() { // as the proxy sends before it has a client log in again
+					resp = r.next(ch)
+				}
+				require.Equal(t, rpctypes.ErrCompacted, resp.Err())
+
+				bob := r.client(embedtest.AsUser("bob", "password"))
+				resp = r.next(bob.Watch(r.ctx, "/bob/k", clientv3.WithRev(lost[4]+1)))
+				require.Equal(t, rpctypes.ErrCompacted, resp.Err(), "one that was away")
+				for _, start := range []int64{0, 1, present, present + 1} {
+					key := fmt.Sprint("/bob/", start)
+					r.expect(bob.Watch(r.ctx, key, clientv3.WithRev(start)), r.put(key, ""))
+				}
+				time.Sleep(time.Minute)
+				later, cancel := context.WithTimeout(t.Context(), patience)
+				defer cancel()
+				resp = r.next(alice.Watch(later, "/alice/k", clientv3.WithRev(lost[0])))
+				require.Len(t, resp.Events, 1, "the new history can be read again")
+			})
+		})
+	}
 }
 
 func TestAClientWhoseTokenARestoredClusterHoldsIsMadeToLogInAgain(t *testing.T) {
