@@ -27,6 +27,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -41,6 +42,9 @@ const pollInterval = 5 * time.Millisecond
 // lease that ends. Anybody may write elsewhere. A History does not carry over a
 // restore or a replacement of the cluster.
 type History struct {
+	// compacted is the highest revision that a recorded compaction has named.
+	compacted atomic.Int64
+
 	store         clientv3.KV
 	prefix        string
 	strictOpening bool

@@ -12,7 +12,8 @@ import (
 
 // KV returns kv with its puts, deletes and transactions recorded. Any number of
 // clients of the cluster may be wrapped. A delete of a range is sent
-// WithPrevKV, to learn which keys it took.
+// WithPrevKV, to learn which keys it took. After a compaction through it, events
+// up to that revision may lack their previous values, as etcd's do.
 func (h *History) KV(kv clientv3.KV) clientv3.KV { return recordingKV{kv, h} }
 
 type recordingKV struct {
@@ -28,6 +29,15 @@ func (kv recordingKV) Put(ctx context.Context, key, value string, opts ...client
 func (kv recordingKV) Delete(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.DeleteResponse, error) {
 	resp, err := kv.Do(ctx, clientv3.OpDelete(key, opts...))
 	return resp.Del(), err
+}
+
+// Compact is recorded first, since it takes effect before it returns, and may do so even if it fails.
+func (kv recordingKV) Compact(ctx context.Context, rev int64, opts ...clientv3.CompactOption) (*clientv3.CompactResponse, error) {
+	h := kv.history
+	for old := h.compacted.Load(); rev > old; old = h.compacted.Load() {
+		h.compacted.CompareAndSwap(old, rev)
+	}
+	return kv.KV.Compact(ctx, rev, opts...)
 }
 
 func (kv recordingKV) Txn(ctx context.Context) clientv3.Txn { return &recordingTxn{kv: kv, ctx: ctx} }

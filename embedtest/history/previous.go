@@ -9,10 +9,12 @@ type previous struct {
 	rev      int64
 	value    uint64 // a hash
 	creates  bool   // the event says that its key did not exist
+	// compacted is set if etcd may have lost the previous value by the time that it sent the event.
+	compacted bool
 }
 
-func previousOf(ev *clientv3.Event) previous {
-	p := previous{creates: ev.IsCreate()}
+func (h *History) previousOf(ev *clientv3.Event) previous {
+	p := previous{creates: ev.IsCreate(), compacted: ev.Kv.ModRevision <= h.compacted.Load()}
 	if kv := ev.PrevKv; kv != nil {
 		p.present, p.otherKey = true, string(kv.Key) != string(ev.Kv.Key)
 		p.rev, p.value = kv.ModRevision, hash(kv.Value)
@@ -41,6 +43,8 @@ func (w *Watch) flawIn(c change, got previous) string {
 		existed = !want.deleted
 	}
 	switch {
+	case !got.present && got.compacted:
+		return ""
 	case existed && !got.present:
 		return "lacks its previous value"
 	case !existed && got.present:

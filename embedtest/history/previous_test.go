@@ -149,3 +149,26 @@ func TestAWriteThatCouldNotBeReadMayBeThePreviousValue(t *testing.T) {
 		})
 	}
 }
+
+func TestOnlyACompactedEventMayLackItsPreviousValue(t *testing.T) {
+	t.Parallel()
+	r := newRun(t)
+	kv := r.KV(r.cluster.Client())
+	var revisions []int64
+	for range 3 {
+		resp, err := kv.Put(t.Context(), "p/a", "")
+		require.NoError(t, err)
+		revisions = append(revisions, resp.Header.Revision)
+	}
+	_, err := kv.Compact(t.Context(), revisions[1], clientv3.WithCompactPhysical())
+	require.NoError(t, err)
+	w := r.Watch(t.Context(), r.cluster.Client(), "p/a", clientv3.WithPrevKV(), clientv3.WithRev(revisions[1]))
+	evs := receive(t, w, 2)
+	require.Nil(t, evs[0].PrevKv, "etcd has compacted it")
+
+	w.Record(clientv3.WatchResponse{Events: evs[:1]})
+	require.NoError(t, r.Report().Err())
+	evs[1].PrevKv = nil
+	w.Record(clientv3.WatchResponse{Events: evs[1:]})
+	require.ErrorContains(t, r.Report().Err(), "lacks")
+}

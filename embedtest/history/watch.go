@@ -128,7 +128,7 @@ func (w *Watch) queue(ev *clientv3.Event) {
 	case c.rev < w.from:
 		w.violate(Early, c, "is from before the watch's start")
 	default:
-		w.unchecked = append(w.unchecked, delivery{change: c, previous: previousOf(ev)})
+		w.unchecked = append(w.unchecked, delivery{change: c, previous: w.history.previousOf(ev)})
 	}
 }
 

@@ -277,7 +277,7 @@ func (c *chaos) compact() {
 	if rev == 0 || c.history.Sync(ctx) != nil {
 		return
 	}
-	if _, err := c.cluster.Client().Compact(ctx, rev); err == nil {
+	if _, err := c.history.KV(c.cluster.Client()).Compact(ctx, rev); err == nil {
 		c.history.Forget(rev)
 	}
 }
