@@ -9,6 +9,7 @@ SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
 CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3 $(BIN)/etcd3gw $(BIN)/kube-apiserver
 CONTRACT := ./watchstream/internal/tests/contract
 COMPARE := ./watchstream/internal/tests/compare
+WITH_LOAD = $(sort $(dir $(shell grep -rl --include='*_test.go' '^func TestLoad' ./cmd ./embedtest ./watchstream)))
 # The tests of the contract that can run on any server, and so also through the proxy.
 ON_ANY_SERVER := Keep|(Load)?OnAnyServer
 ETCD37 := GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod"
@@ -32,15 +33,19 @@ BENCH ?= .
 test:
 	$(RACE) -short -cpu $(CPU) $(CONTRACT) ./...
 
+# The model fleet has one goroutine, so the race detector would only slow it.
 test-load:
-	$(RACE) -run '^TestLoad' $(CONTRACT) ./...
+	$(RACE) -run '^TestLoad' -skip '^TestLoadFleet' $(CONTRACT) $(WITH_LOAD)
+	go test -run '^TestLoadFleet' ./watchstream/internal/failover/health
 
 test-etcd37:
 	$(ETCD37) $(MAKE) test
 	$(ETCD37) $(RACE) -run '^TestLoad.*Storm' $(CONTRACT) ./embedtest ./cmd/stress
 
+# The race detector makes the largest storm twenty times as slow. The chaos has storms too.
 test-proxy:
-	WATCHPROXY=1 $(RACE) -run '^Test($(ON_ANY_SERVER)|LoadChaosThroughWatchproxy)' $(CONTRACT)
+	WATCHPROXY=1 $(RACE) -run '^Test($(ON_ANY_SERVER)|LoadChaosThroughWatchproxy)' -skip CancelStorm $(CONTRACT)
+	WATCHPROXY=1 go test -run CancelStorm $(CONTRACT)
 
 test-client35: $(BIN)/etcd-3.5
 	.ci/client35 $<

@@ -70,7 +70,8 @@ func listen(t *testing.T, serve func(net.Conn)) (address string, connections *at
 
 func hangUp(conn net.Conn) { _ = conn.Close() }
 
-func TestAStormOnARealClusterIsAnnouncedAndLeavesNothing(t *testing.T) {
+func TestLoadAStormOnARealClusterIsAnnouncedAndLeavesNothing(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	s := startServer(t)
 	root := s.root(t)

@@ -27,7 +27,8 @@ func peak(points []result.Point) (highest float64) {
 	return highest
 }
 
-func TestWithFiveWatchesEverybodyPasses(t *testing.T) {
+func TestLoadWithFiveWatchesEverybodyPasses(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	in := stress(t, 0, "--watches", "5", "-w", "json")
 	require.Empty(t, in.stderr.String())
@@ -89,7 +90,8 @@ func TestLoadAKilledProcessHangsOnlyAGatewayOnTheStockClient(t *testing.T) {
 	require.Greater(t, peak(s.Runs[1].Timeline.Watchers), 2000.0)
 }
 
-func TestAfterAReconnectOnlyTheStockClientReplaysAWrite(t *testing.T) {
+func TestLoadAfterAReconnectOnlyTheStockClientReplaysAWrite(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	s := stress(t, 0, "reconnect", "--watches", "20", "--keys", "7", "--drops", "2", "-w", "json").session(t)
 	require.Equal(t, []string{"stock, tcp: fail", "watchstream, tcp: pass"}, verdicts(s))

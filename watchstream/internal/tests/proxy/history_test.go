@@ -22,7 +22,8 @@ func liveHeap() int64 {
 
 // etcd sends each client's history in one response. The test is not parallel, because the heap is the
 // whole process's.
-func TestClientsThatAskForHistoryAndReadNothingStayWithinTheBound(t *testing.T) {
+func TestLoadClientsThatAskForHistoryAndReadNothingStayWithinTheBound(t *testing.T) {
+	skipIfShort(t)
 	const (
 		mib             = 1024 * kib
 		clients, budget = 4, 8 * mib

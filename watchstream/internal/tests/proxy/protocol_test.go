@@ -212,7 +212,8 @@ func TestProgressIsAnsweredToTheClientThatAsksAlone(t *testing.T) {
 }
 
 // The watches of one client come and go, catch up and are paused, so etcd answers for them at different revisions.
-func TestProgressFollowsAllEventsUpToItAndNoneAbove(t *testing.T) {
+func TestLoadProgressFollowsAllEventsUpToItAndNoneAbove(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, watchstream.WithBacklogBudget(64*kib))
