@@ -110,3 +110,17 @@ func TestAFeedThatHasCaughtUpWaitsWhileTheLiveStreamOwesProgress(t *testing.T) {
 	r.serve()
 	require.Contains(t, live.ids, "late")
 }
+
+func TestADroppedRequestForProgressIsRepeatedOnceTheLastSourceIsSynced(t *testing.T) {
+	r := newRig(t)
+	r.subscribe(wire.Spec{Key: "recent"}, rigStart-1)
+	r.serve()
+	s, request := r.streams[0], wire.Request{Kind: wire.Progress}
+	r.RequestProgress(nil)
+	require.Contains(t, s.serve(), request)
+
+	s.send(&pb.WatchResponse{WatchId: s.ids["recent"], Events: []*mvccpb.Event{r.write("recent")}})
+	require.Equal(t, []wire.Request{request}, s.serve(), "with no tick")
+	s.send(&pb.WatchResponse{WatchId: s.ids["recent"], Events: []*mvccpb.Event{r.write("recent")}})
+	require.Empty(t, s.serve())
+}

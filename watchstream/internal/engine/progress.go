@@ -59,6 +59,8 @@ type progress struct {
 	// asked counts requests. Answers come in order, but some never do, so answered is only a lower
 	// bound on the number of the request that was last answered.
 	asked, answered uint64
+	// askedEarly is set if a source was not synced at the latest request.
+	askedEarly bool
 	// reached is a revision that every source's cursor has reached. It may be too high while need is due.
 	reached int64
 
@@ -174,6 +176,14 @@ func (s *Stream) progressDue() bool { return s.progress.need == due && s.server.
 func (e *Engine) liveStreamOwesProgress() bool {
 	s := e.streamIn(live)
 	return s != nil && s.progress.phase != noRound
+}
+
+// askIfCaughtUp repeats a request that callers wait for, once the sources for which etcd may have dropped
+// it are synced or gone.
+func (s *Stream) askIfCaughtUp() {
+	if p := &s.progress; p.askedEarly && s.unsynced == 0 && p.phase == awaitingAnswer {
+		p.ask()
+	}
 }
 
 // repeatProgress repeats a request that may have been dropped.

@@ -228,6 +228,7 @@ func (s *Stream) tidy() {
 		s.become(live)
 		s.review()
 	}
+	s.askIfCaughtUp()
 	if s.sendable() {
 		s.driver.Wake()
 	}
