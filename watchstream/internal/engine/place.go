@@ -114,7 +114,7 @@ func (e *Engine) obtainSecondStream(src *source) *Stream {
 		return nil // this stream is about to become the live one: see [Stream.tidy]
 	// There is no hurry. Wait until the new source would have next to no history to fetch. Even that makes
 	// etcd drop progress requests for a moment, so one source after another must not keep a caller waiting.
-	case s.server.TrueRevisions && src.synced && src.cursor >= s.head-maxLiveGap && !e.liveStreamOwesProgress():
+	case s.server.TrueRevisions && src.synced && src.cursor >= s.head-maxLiveGap && !e.liveStreamKeepsCallersWaiting():
 		return e.obtainHome(f)
 	default:
 		s.progress.need = due

@@ -89,9 +89,24 @@ func TestASyncedWatchJoinsABusySharedPrefix(t *testing.T) {
 	require.Less(t, creates, 5)
 }
 
-func TestAFeedThatHasCaughtUpWaitsWhileTheLiveStreamOwesProgress(t *testing.T) {
+func TestAFeedThatHasCaughtUpDoesNotWaitForCallersWhoGetTheirProgress(t *testing.T) {
 	r := newRig(t)
 	r.watch("idle")
+	r.subscribe(wire.Spec{Key: "late"}, rigStart/2)
+	r.serve()
+	live, catchUp := r.streams[0], r.streams[1]
+
+	r.RequestProgress(nil) // as they may without a pause
+	r.serve()
+	catchUp.progress()
+	r.serve()
+	require.Contains(t, live.ids, "late")
+}
+
+func TestAFeedThatHasCaughtUpWaitsWhileTheLiveStreamKeepsCallersWaiting(t *testing.T) {
+	r := newRig(t)
+	r.watch("idle")
+	r.subscribe(wire.Spec{Key: "recent"}, rigStart-1)
 	r.subscribe(wire.Spec{Key: "late"}, rigStart/2)
 	r.serve()
 	live, catchUp := r.streams[0], r.streams[1]
@@ -100,7 +115,7 @@ func TestAFeedThatHasCaughtUpWaitsWhileTheLiveStreamOwesProgress(t *testing.T) {
 	r.serve()
 	catchUp.progress()
 	r.serve()
-	require.NotContains(t, live.ids, "late", "etcd would drop the caller's request")
+	require.NotContains(t, live.ids, "late", "etcd would drop the caller's next request too")
 
 	live.progress()
 	r.serve()

@@ -59,7 +59,7 @@ type progress struct {
 	// asked counts requests. Answers come in order, but some never do, so answered is only a lower
 	// bound on the number of the request that was last answered.
 	asked, answered uint64
-	// askedEarly is set if a source was not synced at the latest request.
+	// askedEarly is set if a source was catching up at the latest request.
 	askedEarly bool
 	// reached is a revision that every source's cursor has reached. It may be too high while need is due.
 	reached int64
@@ -172,17 +172,21 @@ func (s *Stream) refresh() {
 
 func (s *Stream) progressDue() bool { return s.progress.need == due && s.server.TrustedProgress }
 
-// liveStreamOwesProgress reports whether callers are waiting for the live stream's answer.
-func (e *Engine) liveStreamOwesProgress() bool {
+// catchingUp reports whether the server has a source of s that is not synced, for which it drops progress requests.
+func (s *Stream) catchingUp() bool { return s.unsynced > s.sources-s.watchers }
+
+// keepsCallersWaiting reports whether the server may have dropped a request that callers are waiting for.
+func (p *progress) keepsCallersWaiting() bool { return p.askedEarly && p.phase == awaitingAnswer }
+
+func (e *Engine) liveStreamKeepsCallersWaiting() bool {
 	s := e.streamIn(live)
-	return s != nil && s.progress.phase != noRound
+	return s != nil && s.progress.keepsCallersWaiting()
 }
 
-// askIfCaughtUp repeats a request that callers wait for, once the sources for which etcd may have dropped
-// it are synced or gone.
+// askIfCaughtUp repeats a request that callers are waiting for, as soon as it can be answered.
 func (s *Stream) askIfCaughtUp() {
-	if p := &s.progress; p.askedEarly && s.unsynced == 0 && p.phase == awaitingAnswer {
-		p.ask()
+	if s.progress.keepsCallersWaiting() && !s.catchingUp() {
+		s.progress.ask()
 	}
 }
 

@@ -70,7 +70,7 @@ func (s *Stream) Take(buf []wire.Request) []wire.Request {
 		r.addProbe()
 	}
 	if s.progress.wanted {
-		s.progress.wanted, s.progress.askedEarly = false, s.unsynced > 0
+		s.progress.wanted, s.progress.askedEarly = false, s.catchingUp()
 		s.progress.asked++
 		r.list = append(r.list, wire.Request{Kind: wire.Progress})
 		if s.role == catchUp {
