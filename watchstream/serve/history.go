@@ -93,7 +93,11 @@ func (h *history) compacted(ctx context.Context, key string, revision int64) (bo
 // is still to come.
 func (c *session) checkStart(w *watch, h wire.Header) (present wire.Header, lost error) {
 	if w.resume < h.Revision {
-		return h, c.server.router.LostHistory(w.resume)
+		if proof := c.server.router.LostHistory(w.resume); proof != nil {
+			// It may be of the new history. If the text began as the proof's does, our client would end all its watches.
+			lost = fmt.Errorf("watchstream: the revision may be of a lost history: %w", proof)
+		}
+		return h, lost
 	}
 	had := w.resume - 1
 	if had <= max(h.Revision, c.checked) || had > c.server.history.highest.Load() {

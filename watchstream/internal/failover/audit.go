@@ -77,6 +77,8 @@ func (a *auditor) await(ctx context.Context, c *connection, hasHistory bool) {
 			return
 		case <-c.ctx.Done():
 			return
+		case <-a.monitor.ctx.Done():
+			return
 		}
 	}
 }

@@ -144,7 +144,10 @@ func (p *pool) outsider(ctx context.Context, conn *grpc.ClientConn) *connection 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.lastID++
-	return &connection{Conn: health.Conn{ID: p.lastID}, channel: clientChannel{conn}, ctx: ctx}
+	c := &connection{Conn: health.Conn{ID: p.lastID}, channel: clientChannel{conn}}
+	c.ctx, c.cancel = context.WithCancel(context.Background()) // without the values of ctx, which may hold a token
+	context.AfterFunc(ctx, c.cancel)
+	return c
 }
 
 // clientChannel is an etcd client's own connection, on which every stream logs in.

@@ -60,15 +60,11 @@ func (p *inquiry) prove(ctx context.Context) error {
 	case !p.thorough:
 		return nil
 	}
-	latest := slices.MaxFunc(ours, func(a, b witness) int { return cmp.Compare(a.LastEvent.Revision, b.LastEvent.Revision) })
-	switch err := p.proveByEvent(ctx, latest); {
-	case errors.Is(err, wire.ErrClusterChanged) || passing(err):
+	if err := p.proveByIndex(ctx, reader, read); errors.Is(err, wire.ErrClusterChanged) || passing(err) {
 		return err
-	case err == nil && latest.LastEvent.Vouches(ours[0].Revision):
-		return nil // the index would show a restore, but that has lost nothing that was seen
-	default:
-		return p.proveByIndex(ctx, reader, read)
 	}
+	latest := slices.MaxFunc(ours, func(a, b witness) int { return cmp.Compare(a.LastEvent.Revision, b.LastEvent.Revision) })
+	return p.proveByEvent(ctx, latest)
 }
 
 // proveByIndex reads the index after the revision, which can only raise the result.

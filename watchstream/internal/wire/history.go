@@ -84,10 +84,6 @@ func FingerprintOf(ev *mvccpb.Event) Fingerprint {
 	}
 }
 
-// Vouches reports whether a store that matches f has all of the history up to revision. A delete shows
-// nothing, since a store that never had the key matches too.
-func (f Fingerprint) Vouches(revision int64) bool { return !f.deleted && f.Revision >= revision }
-
 // Matches reports whether kvs, the result of reading Key at Revision, is what the event left there.
 func (f Fingerprint) Matches(kvs []*mvccpb.KeyValue) bool {
 	if f.deleted || len(kvs) == 0 {

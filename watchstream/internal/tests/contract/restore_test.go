@@ -93,19 +93,25 @@ func TestARestoreIsProvedByTheLastEvent(t *testing.T) {
 	})
 }
 
-func TestARestoreThatProvablyLostNothingEndsNoWatch(t *testing.T) {
+func TestARestoreIsProvedThoughTheLastEventIsWrittenAgain(t *testing.T) {
 	t.Parallel()
-	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+	eachMaker(t, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
-		ch := m.client(t, configOf(c)).Watch(t.Context(), "/k")
-		for range 20 {
-			expect(t, ch, put(t, c.Client(), "/k", ""))
-		}
-		time.Sleep(5 * time.Second) // for a baseline
+		fill(t, c.Client(), "/other", 20, 0) // a restore shows by the revisions that its snapshot holds
+		ls := linksTo(t, c, 1)
+		ch := m.client(t, configOf(c, ls.option)).Watch(t.Context(), "/p/", clientv3.WithPrefix())
 		snapshot, err := c.Snapshot(bounded(t))
 		require.NoError(t, err)
+		expect(t, ch, put(t, c.Client(), "/p/job-1", ""), put(t, c.Client(), "/p/state", "ready"))
+		time.Sleep(5 * time.Second) // for a baseline
+
+		ls[0].Blackhole()
 		require.NoError(t, c.Restore(bounded(t), snapshot))
-		expect(t, ch, putSomehow(t, c.Client()))
+		put(t, c.Client(), "/p/job-2", "")
+		put(t, c.Client(), "/p/state", "ready")
+		ls[0].Drop()
+		ls[0].Heal()
+		require.ErrorIs(t, ending(t, ch), watchstream.ErrClusterChanged)
 	})
 }
 
@@ -149,8 +155,7 @@ func TestAReconnectCostsAFewRequestsHoweverManyStreamsThereAre(t *testing.T) {
 			for _, ch := range watches {
 				expect(t, ch, rev)
 			}
-			put(t, c.Client(), "/other", "") // so that the last event does not settle the matter
-			time.Sleep(7 * time.Second)
+			time.Sleep(3 * time.Second)
 			sent.reset()
 			ls[0].Drop()
 			ls[1].Drop()

@@ -196,12 +196,16 @@ func TestAWatchThatComesBackAfterARestoredClusterHasPassedItEndsAsCompacted(t *t
 				require.Equal(t, rpctypes.ErrCompacted, resp.Err())
 
 				bob := r.client(embedtest.AsUser("bob", "password"))
+				bob.Watcher, err = watchstream.New(bob) // which would end all its watches on the proof itself
+				require.NoError(t, err)
+				innocent := bob.Watch(r.ctx, "/bob/new")
 				resp = r.next(bob.Watch(r.ctx, "/bob/k", clientv3.WithRev(lost[4]+1)))
 				require.Equal(t, rpctypes.ErrCompacted, resp.Err(), "one that was away")
 				for _, start := range []int64{0, 1, present, present + 1} {
 					key := fmt.Sprint("/bob/", start)
 					r.expect(bob.Watch(r.ctx, key, clientv3.WithRev(start)), r.put(key, ""))
 				}
+				r.expect(innocent, r.put("/bob/new", ""))
 				time.Sleep(time.Minute)
 				later, cancel := context.WithTimeout(t.Context(), patience)
 				defer cancel()
