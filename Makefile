@@ -9,7 +9,8 @@ SERVERS := $(BIN)/etcd-3.4 $(BIN)/etcd-3.5 $(BIN)/kine
 CLIENTS := $(BIN)/etcdctl $(BIN)/etcd3 $(BIN)/etcd3gw $(BIN)/kube-apiserver
 CONTRACT := ./watchstream/internal/tests/contract
 COMPARE := ./watchstream/internal/tests/compare
-WITH_LOAD = $(sort $(dir $(shell grep -rl --include='*_test.go' '^func TestLoad' ./cmd ./embedtest ./watchstream)))
+# The packages with tests whose names begin in a given way. Linking the others would take longer than the tests.
+having = $(sort $(dir $(shell grep -rlE --include='*_test.go' '^func $(1)' ./cmd ./embedtest ./watchstream)))
 # The tests of the contract that can run on any server, and so also through the proxy.
 ON_ANY_SERVER := Keep|(Load)?OnAnyServer
 ETCD37 := GOFLAGS="$(GOFLAGS) -modfile=$(CURDIR)/.ci/etcd37.mod"
@@ -29,18 +30,20 @@ BENCH ?= .
 
 .PHONY: test test-load test-etcd37 test-proxy test-client35 test-footprint test-alerts lint compat bench stress compare soak fuzz interop tidy
 
-# The contract takes longest, so it starts first.
+# The contract takes longest, so it starts first. The race detector makes a cluster in virtual time eight times
+# as slow, so it sees the long scenarios in test-load and test-etcd37.
 test:
-	$(RACE) -short -cpu $(CPU) $(CONTRACT) ./...
+	$(RACE) -short -cpu $(CPU) -skip '^TestLong' $(CONTRACT) ./...
+	go test -cpu $(CPU) -run '^TestLong' $(call having,TestLong)
 
 # The model fleet has one goroutine, so the race detector would only slow it.
 test-load:
-	$(RACE) -run '^TestLoad' -skip '^TestLoadFleet' $(CONTRACT) $(WITH_LOAD)
-	go test -run '^TestLoadFleet' ./watchstream/internal/failover/health
+	$(RACE) -run '^TestLo(ad|ng)' -skip '^TestLoadFleet' $(CONTRACT) $(call having,TestLo(ad|ng))
+	go test -run '^TestLoadFleet' $(call having,TestLoadFleet)
 
 test-etcd37:
-	$(ETCD37) $(MAKE) test
-	$(ETCD37) $(RACE) -run '^TestLoad.*Storm' $(CONTRACT) ./embedtest ./cmd/stress
+	$(ETCD37) $(RACE) -short -cpu $(CPU) $(CONTRACT) ./...
+	$(ETCD37) $(RACE) -run '^TestLoad.*Storm' $(call having,TestLoad.*Storm)
 
 # The race detector makes the largest storm twenty times as slow. The chaos has storms too.
 test-proxy:
@@ -71,10 +74,10 @@ stress:
 	go run ./cmd/stress
 
 compare:
-	COMPARE_FOR=$(COMPARE_FOR) COMPARE_FROM=100 go test -count 1 -v -timeout 0 -run TestSeeds $(COMPARE)
+	COMPARE_FOR=$(COMPARE_FOR) COMPARE_FROM=100 go test -count 1 -timeout 0 -run TestLongSeeds $(COMPARE)
 
 soak:
-	COMPARE_SEEDS=3000 COMPARE_FROM=1000 go test -count 1 -timeout 0 -run TestSeeds $(COMPARE)
+	COMPARE_SEEDS=3000 COMPARE_FROM=1000 go test -count 1 -timeout 0 -run TestLongSeeds $(COMPARE)
 	SCHEDULES=100000 go test -count 1 -v -timeout 0 -run TestSimulation ./watchstream/internal/tests/sim
 	FLEET=10000 go test -count 1 -v -timeout 0 -run TestLoadFleet ./watchstream/internal/...
 	SOAK=$(SOAK) go test -count 1 -v -timeout 0 -run 'TestSoak|TestLoadChaos$$' $(CONTRACT)

@@ -75,13 +75,13 @@ var writtenSchedules = map[string]schedule{
 	}},
 }
 
-func TestWrittenSchedulesAreNoWorseThanStock(t *testing.T) {
+func TestLongWrittenSchedulesAreNoWorseThanStock(t *testing.T) {
 	for name, s := range writtenSchedules {
 		t.Run(name, func(t *testing.T) { compare(t, s, replayTest(t)) })
 	}
 }
 
-func TestSeedsAreNoWorseThanStock(t *testing.T) {
+func TestLongSeedsAreNoWorseThanStock(t *testing.T) {
 	first, count := numberIn(t, "COMPARE_FROM", defaultFirstSeed), uint64(defaultSeeds)
 	limit := time.Duration(math.MaxInt64)
 	if text := os.Getenv("COMPARE_FOR"); text != "" {

@@ -65,7 +65,7 @@ func awaitPaused(t *testing.T, w *watchstream.Watcher) {
 	eventually(t, "a pause", func() bool { return w.Stats().PausedWatches == 1 })
 }
 
-func TestASlowConsumerIsPausedAndLosesNothing(t *testing.T) {
+func TestLongASlowConsumerIsPausedAndLosesNothing(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		const budget = 4 * mib

@@ -51,7 +51,7 @@ func write(t *testing.T, kv clientv3.KV, interval, lasting time.Duration) (faile
 	return failed
 }
 
-func TestWritesSoonAvoidADeadLink(t *testing.T) {
+func TestLongWritesSoonAvoidADeadLink(t *testing.T) {
 	t.Parallel()
 	eachCase(t, steered, func(t *testing.T, m maker) {
 		c := embedtest.Start(t, embedtest.WithMembers(3))
@@ -93,7 +93,7 @@ var withRangeStream = embedtest.WithConfig(func(cfg *embed.Config) {
 	}))
 })
 
-func TestAReadInFlightIsAnsweredByAnotherMember(t *testing.T) {
+func TestLongAReadInFlightIsAnsweredByAnotherMember(t *testing.T) {
 	t.Parallel()
 	reads := map[string]func(context.Context, *clientv3.Client) error{
 		"Range": func(ctx context.Context, cli *clientv3.Client) error {
@@ -135,7 +135,7 @@ func TestAReadInFlightIsAnsweredByAnotherMember(t *testing.T) {
 	})
 }
 
-func TestAReadWhoseAnswerIsArrivingIsSentOnce(t *testing.T) {
+func TestLongAReadWhoseAnswerIsArrivingIsSentOnce(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t)
@@ -163,7 +163,7 @@ func TestAReadWhoseAnswerIsArrivingIsSentOnce(t *testing.T) {
 	})
 }
 
-func TestCallsAvoidAFollowerThatIsNotHeard(t *testing.T) {
+func TestLongCallsAvoidAFollowerThatIsNotHeard(t *testing.T) {
 	t.Parallel()
 	eachCase(t, steered, func(t *testing.T, m maker) {
 		c := embedtest.Start(t, embedtest.WithMembers(3))
@@ -191,7 +191,7 @@ func announcing(services *[]*grpchealth.Server) embedtest.Option {
 	})
 }
 
-func TestNoWriteGoesToAMemberThatAnnouncesADefragmentation(t *testing.T) {
+func TestLongNoWriteGoesToAMemberThatAnnouncesADefragmentation(t *testing.T) {
 	t.Parallel()
 	eachCase(t, steered, func(t *testing.T, m maker) {
 		var services []*grpchealth.Server
@@ -218,7 +218,7 @@ func dialling(dial func(context.Context, string) (net.Conn, error)) embedtest.Cl
 	return func(cfg *clientv3.Config) { cfg.DialOptions = append(cfg.DialOptions, grpc.WithContextDialer(dial)) }
 }
 
-func TestNothingGoesToAnAddressThatComesBackAsAnotherCluster(t *testing.T) {
+func TestLongNothingGoesToAnAddressThatComesBackAsAnotherCluster(t *testing.T) {
 	t.Parallel()
 	eachMaker(t, func(t *testing.T, m maker) {
 		c, other := embedtest.Start(t, embedtest.WithMembers(3)), embedtest.Start(t)
@@ -370,7 +370,7 @@ func TestACallersOwnLoginAlwaysReachesEtcd(t *testing.T) {
 	})
 }
 
-func TestAMemberWithoutWatchesIsLoggedOnceWhenUnwellAndOnceWhenWell(t *testing.T) {
+func TestLongAMemberWithoutWatchesIsLoggedOnceWhenUnwellAndOnceWhenWell(t *testing.T) {
 	t.Parallel()
 	each(t, []string{"dead link", "partition", "stopped"}, func(t *testing.T, fault string) {
 		synctest.Test(t, func(t *testing.T) {

@@ -281,7 +281,7 @@ func TestAClientReplacesAForgottenConnectionToItsOnlyEndpoint(t *testing.T) {
 	})
 }
 
-func TestALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
+func TestLongALargeMessageOnASlowLinkGetsThrough(t *testing.T) {
 	t.Parallel()
 	value := strings.Repeat("v", 1200<<10)
 	loads := map[string][]string{

@@ -47,7 +47,7 @@ func quietGroups(t *testing.T, m maker, n, periods int) {
 	requireNoAlarm(t, watcherOf(cli))
 }
 
-func TestQuietWatchesCostLittle(t *testing.T) {
+func TestLongQuietWatchesCostLittle(t *testing.T) {
 	t.Parallel()
 	oneWatch := func(members int) func(*testing.T, maker) {
 		return func(t *testing.T, m maker) {

@@ -56,7 +56,7 @@ func requireNoAlarm(t *testing.T, w *watchstream.Watcher) {
 	require.Zero(t, stats.Stalls)
 }
 
-func TestAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
+func TestLongAHealthyIdleStreamIsLeftAloneAndCostsLittle(t *testing.T) {
 	t.Parallel()
 	for name, reach := range map[string]func(*testing.T) (*embedtest.Cluster, embedtest.ClientOption){
 		"three members": func(t *testing.T) (*embedtest.Cluster, embedtest.ClientOption) {

@@ -101,7 +101,7 @@ func TestAQuietWatchThroughTheProxyOutlivesAChangeOfEndpoints(t *testing.T) {
 	})
 }
 
-func TestACatchUpThroughTheProxyOnABusyClusterEnds(t *testing.T) {
+func TestLongACatchUpThroughTheProxyOnABusyClusterEnds(t *testing.T) {
 	t.Parallel()
 	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)
@@ -170,7 +170,7 @@ func TestShortWatchesBesideAStreamWithALapsedTokenCostNoLoginEach(t *testing.T) 
 	})
 }
 
-func TestASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
+func TestLongASnapshotOutlivesAPauseOfItsMember(t *testing.T) {
 	t.Parallel()
 	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
 		c := embedtest.Start(t)

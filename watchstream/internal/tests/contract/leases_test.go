@@ -43,7 +43,7 @@ func clientsOf(t *testing.T, m maker, c *embedtest.Cluster, via embedtest.Client
 	return func() *clientv3.Client { return m.client(t, cfg) }
 }
 
-func TestLeasesOutliveTheLeadersHost(t *testing.T) {
+func TestLongLeasesOutliveTheLeadersHost(t *testing.T) {
 	t.Parallel()
 	eachCase(t, steered, func(t *testing.T, m maker) {
 		c := embedtest.Start(t, embedtest.WithMembers(3))

@@ -62,7 +62,7 @@ type connTo struct {
 func (c connTo) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(c.remote) }
 
 // It is not parallel, since it replaces the resolver.
-func TestAWatchLeavesTheFirstAddressOfItsOnlyEndpoint(t *testing.T) {
+func TestLongAWatchLeavesTheFirstAddressOfItsOnlyEndpoint(t *testing.T) {
 	addresses := []netip.Addr{netip.MustParseAddr("127.0.0.11"), netip.MustParseAddr("127.0.0.12"), netip.MustParseAddr("127.0.0.13")}
 	resolveTo(t, addresses)
 	eachWayToLogIn(t, func(t *testing.T, opts ...embedtest.Option) {

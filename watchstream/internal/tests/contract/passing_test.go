@@ -93,7 +93,7 @@ func (x *idleOnAFollower) requireGoesOn(t *testing.T) {
 	require.Equal(t, watchstream.Connected, x.info(t, "/idle").State)
 }
 
-func TestAnIdleWatchOutlivesAPartitionWithACompactionInIt(t *testing.T) {
+func TestLongAnIdleWatchOutlivesAPartitionWithACompactionInIt(t *testing.T) {
 	t.Parallel()
 	eachMaker(t, func(t *testing.T, m maker) {
 		x := watchIdly(t, m)
@@ -107,7 +107,7 @@ func TestAnIdleWatchOutlivesAPartitionWithACompactionInIt(t *testing.T) {
 	})
 }
 
-func TestAnIdleWatchOutlivesALongPauseOfItsLinkJustAfterACompaction(t *testing.T) {
+func TestLongAnIdleWatchOutlivesALongPauseOfItsLinkJustAfterACompaction(t *testing.T) {
 	t.Parallel()
 	eachMaker(t, func(t *testing.T, m maker) {
 		x := watchIdly(t, m)
@@ -135,7 +135,7 @@ func TestAnIdleWatchThroughOurProxyOutlivesAPauseWithAnExpiredToken(t *testing.T
 	})
 }
 
-func TestAWatchThatCanMoveDoesNotWaitForOneThatCannotWhichEndsAfterAMinute(t *testing.T) {
+func TestLongAWatchThatCanMoveDoesNotWaitForOneThatCannotWhichEndsAfterAMinute(t *testing.T) {
 	t.Parallel()
 	eachMaker(t, func(t *testing.T, m maker) {
 		x := watchIdly(t, m)

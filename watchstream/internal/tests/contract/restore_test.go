@@ -56,7 +56,7 @@ func restoreUnseen(t *testing.T, c *embedtest.Cluster, ls links, ch clientv3.Wat
 	}
 }
 
-func TestARestoreIsProvedByTheRaftIndex(t *testing.T) {
+func TestLongARestoreIsProvedByTheRaftIndex(t *testing.T) {
 	t.Parallel()
 	eachClusterKind(t, func(t *testing.T, m maker, c *embedtest.Cluster) {
 		for range 20 { // a restore shows by the revisions that its snapshot holds
@@ -81,7 +81,7 @@ func TestARestoreIsProvedByTheRaftIndex(t *testing.T) {
 	})
 }
 
-func TestARestoreIsProvedByTheLastEvent(t *testing.T) {
+func TestLongARestoreIsProvedByTheLastEvent(t *testing.T) {
 	t.Parallel()
 	eachClusterKind(t, func(t *testing.T, m maker, c *embedtest.Cluster) {
 		ls := linksTo(t, c, len(c.Members()))
@@ -115,7 +115,7 @@ func TestARestoreIsProvedThoughTheLastEventIsWrittenAgain(t *testing.T) {
 	})
 }
 
-func TestRestartsAndCompactionsAreNoRestore(t *testing.T) {
+func TestLongRestartsAndCompactionsAreNoRestore(t *testing.T) {
 	t.Parallel()
 	eachClusterKind(t, func(t *testing.T, m maker, c *embedtest.Cluster) {
 		cli := m.client(t, configOf(c))

@@ -14,7 +14,7 @@ import (
 )
 
 // etcd takes 100 ms to start a catch-up, so resuming each watch when its turn came would take 10 s.
-func TestPausedWatchesThatAreReadInTurnAreResumedAheadOfTheReader(t *testing.T) {
+func TestLongPausedWatchesThatAreReadInTurnAreResumedAheadOfTheReader(t *testing.T) {
 	const watches, writes, size, budget = 100, 7, 8 * kib, 4 * mib
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t)

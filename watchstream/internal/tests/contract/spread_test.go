@@ -72,7 +72,7 @@ func TestSoak30ClientsSpreadOutAfterARollingRestart(t *testing.T) {
 	})
 }
 
-func TestWatchesSpreadToARecoveredMemberWithoutRisk(t *testing.T) {
+func TestLongWatchesSpreadToARecoveredMemberWithoutRisk(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := embedtest.Start(t, embedtest.WithAuth())

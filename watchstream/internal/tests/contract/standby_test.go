@@ -157,7 +157,7 @@ func TestWithAStandbyNoFaultOfOneMemberDelaysAnEvent(t *testing.T) {
 	}
 }
 
-func TestWithAStandbyTheLossOfTheLeaderDelaysNoCommittedEvent(t *testing.T) {
+func TestLongWithAStandbyTheLossOfTheLeaderDelaysNoCommittedEvent(t *testing.T) {
 	t.Parallel()
 	each(t, []string{"partition", "crash"}, func(t *testing.T, name string) {
 		eachMaker(t, func(t *testing.T, m maker) {
@@ -176,7 +176,7 @@ func TestAProxyWithAStandbyHidesADeadLinkFromItsClients(t *testing.T) {
 }
 
 // etcd counts the watchers of the whole process, so the test is not parallel.
-func TestAStandbyDoublesEtcdsWatchersAndLeavesNoneBehind(t *testing.T) {
+func TestLongAStandbyDoublesEtcdsWatchersAndLeavesNoneBehind(t *testing.T) {
 	for _, m := range ourMakers {
 		inBubble(t, string(m), func(t *testing.T) {
 			const watches = 20
@@ -201,7 +201,7 @@ func TestAStandbyDoublesEtcdsWatchersAndLeavesNoneBehind(t *testing.T) {
 }
 
 // It counts etcd's watchers too.
-func TestWithOneMemberAStandbyIsHarmless(t *testing.T) {
+func TestLongWithOneMemberAStandbyIsHarmless(t *testing.T) {
 	for _, m := range ourMakers {
 		inBubble(t, string(m), func(t *testing.T) {
 			c := embedtest.Start(t, embedtest.WithJWT(time.Hour))

@@ -54,7 +54,7 @@ func aFollower(t *testing.T, c *embedtest.Cluster) int {
 	return slices.IndexFunc(c.Members(), func(m *embedtest.Member) bool { return m != leader })
 }
 
-func TestWritesToAFollowerThatStopsForAWhileSucceedInOrder(t *testing.T) {
+func TestLongWritesToAFollowerThatStopsForAWhileSucceedInOrder(t *testing.T) {
 	t.Parallel()
 	const writers, values, stop = 40, 3, 4 * time.Second
 	eachCase(t, everyWayIn, func(t *testing.T, m maker) {
@@ -101,7 +101,7 @@ func TestWritesToAFollowerThatStopsForAWhileSucceedInOrder(t *testing.T) {
 	})
 }
 
-func TestLocksAreTakenWhileAFollowerIsDefragmented(t *testing.T) {
+func TestLongLocksAreTakenWhileAFollowerIsDefragmented(t *testing.T) {
 	t.Parallel()
 	const names, defragmentation = 6, 6 * time.Second
 	eachCase(t, everyWayIn, func(t *testing.T, m maker) {

@@ -64,7 +64,7 @@ func TestLoadTheServerReadsOnWhileItsClientOnlySends(t *testing.T) {
 	require.Equal(t, 1, r.proxy.Watcher.Stats().Watches)
 }
 
-func TestALinkThatPausesLosesNothingAndNeitherDoesALongCatchUp(t *testing.T) {
+func TestLongALinkThatPausesLosesNothingAndNeitherDoesALongCatchUp(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t)
@@ -81,7 +81,7 @@ func TestALinkThatPausesLosesNothingAndNeitherDoesALongCatchUp(t *testing.T) {
 	})
 }
 
-func TestAClientThatNeverReadsHarmsOnlyItself(t *testing.T) {
+func TestLongAClientThatNeverReadsHarmsOnlyItself(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		const budget = 2048 * kib

@@ -62,7 +62,7 @@ func (s *raw) readUntil(to *transcript, last func(*pb.WatchResponse) bool) {
 	}
 }
 
-func TestRandomRequestsGetTheSameResponsesAsFromEtcd(t *testing.T) {
+func TestLongRandomRequestsGetTheSameResponsesAsFromEtcd(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t)
