@@ -29,8 +29,8 @@ func (w *Watcher) core() *core.Watcher { return (*core.Watcher)(w) }
 var _ clientv3.Watcher = (*Watcher)(nil)
 
 // New returns a Watcher that uses cli's endpoints, TLS, credentials, dial options, message limits
-// and logger. If there are several endpoints, it keeps a connection of its own to each while it has
-// watches. It leaves cli as it is: assign the result to cli.Watcher, and only then wrap it, with
+// and logger. While it has watches it may keep a connection of its own to each endpoint. It leaves
+// cli as it is: assign the result to cli.Watcher, and only then wrap it, with
 // namespace.NewWatcher for example.
 //
 // Only watches are kept away from unwell members. Where you make the client yourself,

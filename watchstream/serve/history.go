@@ -87,18 +87,27 @@ func (h *history) compacted(ctx context.Context, key string, revision int64) (bo
 	return revision <= h.lastCompacted, nil
 }
 
-// checkStart returns an error if w, which has opened at the revision in h, resumes from a history that is
-// lost. That is so if the cluster lacks a revision which it once had, or if a restore has just been
-// proved. Any other watch that is ahead of its member is on one that lags, or waits for a revision that
-// is still to come.
-func (c *session) checkStart(w *watch, h wire.Header) (present wire.Header, lost error) {
-	if w.resume < h.Revision {
-		if proof := c.server.router.LostHistory(w.resume); proof != nil {
-			// It may be of the new history. If the text began as the proof's does, our client would end all its watches.
-			lost = fmt.Errorf("watchstream: the revision may be of a lost history: %w", proof)
-		}
-		return h, lost
+// checkRestore ends the watch of t, which has opened at the revision in h, if it may be resuming a history
+// that was proved lost just now. It may as well be of the new history. So it ends as if the cluster had been
+// compacted, and the reason does not begin as a proof does, on which our client would end all its watches.
+func (c *session) checkRestore(t *tap, h wire.Header) (ended bool, err error) {
+	w := &t.State
+	if w.resume >= h.Revision {
+		return false, nil
 	}
+	firstSafe, proof := c.server.router.LostHistory(w.resume)
+	if proof == nil {
+		return false, nil
+	}
+	cause := fmt.Errorf("watchstream: the revision may be of a lost history: %w", proof)
+	c.endOnEtcd(t, cause)
+	return true, c.sendCompacted(w, h, firstSafe, cause.Error())
+}
+
+// checkStart returns an error if w, which has opened at the revision in h, resumes from a history that is
+// lost. That is so if the cluster lacks a revision which it once had. Any other watch that is ahead of
+// its member is on one that lags, or waits for a revision that is still to come.
+func (c *session) checkStart(w *watch, h wire.Header) (present wire.Header, lost error) {
 	had := w.resume - 1
 	if had <= max(h.Revision, c.checked) || had > c.server.history.highest.Load() {
 		return h, nil

@@ -122,13 +122,20 @@ func (c *session) openedOnEtcd(t *tap, h wire.Header) error {
 	if err := c.opened(t, h); err != nil || t.State.phase != live {
 		return err
 	}
+	if ended, err := c.checkRestore(t, h); ended {
+		return err
+	}
 	present, lost := c.checkStart(&t.State, h)
 	if lost == nil {
 		return nil
 	}
-	c.outlet.RecordEnding(c.outlet.Status(t).Spec, lost)
-	c.outlet.Cancel(t)
+	c.endOnEtcd(t, lost)
 	return c.sendLost(&t.State, present, lost)
+}
+
+func (c *session) endOnEtcd(t *tap, cause error) {
+	c.outlet.RecordEnding(c.outlet.Status(t).Spec, cause)
+	c.outlet.Cancel(t)
 }
 
 // opened gives t its id. As with etcd, that comes after the permission has been checked.

@@ -151,8 +151,10 @@ func (a *auditor) auditNew(c *connection) {
 	})
 }
 
-// answered reports false if an audit that ended with err could go better later, or with another token.
-func answered(err error) bool { return !passing(err) && !wire.StaleToken(rpctypes.Error(err)) }
+// answered reports false if an audit that ended with err could go better later, elsewhere or with another token.
+func answered(err error) bool {
+	return err == nil || (!passing(err) && !wire.StaleToken(rpctypes.Error(err)) && !wire.FromLearner(err))
+}
 
 // startAfresh forgets the baseline, which may be of a history that was lost without proof. Watches that
 // begin from now on must not be ended on its account. mu must be held.
@@ -241,7 +243,8 @@ func (a *auditor) audit(ctx context.Context, c *connection, witnesses []witness,
 	if !errors.Is(err, wire.ErrClusterChanged) {
 		return err
 	}
-	a.locked(func() { a.recordLoss(witnesses[0].Revision, p.present, err) })
+	status, _ := witnesses[0].status(ctx, c) // it only narrows the loss
+	a.locked(func() { a.recordLoss(witnesses[0].Revision, p.present.GetRevision(), status, err) })
 	tell(witnesses, p.present, err)
 	return nil
 }

@@ -28,9 +28,6 @@ func awaitClose(ctx context.Context, conn *grpc.ClientConn) {
 }
 
 // dialBeside gives m a pool of connections that are dialled as cli's own are, and that close with cli.
-//
-// If cli has one endpoint, the pool borrows cli's own connection instead. That saves a handshake. And
-// the endpoint may be a load balancer, whose next member may lack a write that the caller has just made.
 func dialBeside(cli *clientv3.Client, dialer *clientcompat.Dialer, m *monitor) {
 	own := cli.ActiveConnection()
 	m.goroutines.Go(func() {
@@ -40,8 +37,7 @@ func dialBeside(cli *clientv3.Client, dialer *clientcompat.Dialer, m *monitor) {
 	p := &pool{changed: m.ring}
 	p.dial = func(s *slot) (hangUp func()) {
 		wanted, hangUp := context.WithCancel(m.ctx)
-		if s.borrowed = len(p.endpoints) == 1 && len(p.slots) == 1; s.borrowed {
-			s.alwaysLogsIn = cli.Username != "" && cli.Password != ""
+		if s.borrowed = len(p.endpoints) == 1 && len(p.slots) == 1 && lendsConnection(cli); s.borrowed {
 			m.goroutines.Go(func() { p.follow(wanted, s, own, clientChannel{own}) })
 		} else {
 			d := &dialled{pool: p, slot: s, dialer: dialer, open: m.ctx, idle: make(chan struct{})}
@@ -55,6 +51,14 @@ func dialBeside(cli *clientv3.Client, dialer *clientcompat.Dialer, m *monitor) {
 			p.setEndpoints(endpoints)
 		}
 	}
+}
+
+// lendsConnection reports whether the connection of cli, which has one endpoint, will do for the pool. That
+// saves a handshake. And the endpoint may be a load balancer, whose next member may lack a write that the
+// caller has just made. But with a password every stream on it would log in, which needs a quorum. And
+// while it is failing, its retries are the caller's to time.
+func lendsConnection(cli *clientv3.Client) bool {
+	return cli.Password == "" && cli.ActiveConnection().GetState() != connectivity.TransientFailure
 }
 
 func redialBackoff() backoff.Backoff {
@@ -71,7 +75,7 @@ func (p *pool) follow(ctx context.Context, s *slot, conn *grpc.ClientConn, ch ch
 			conn.WaitForStateChange(ctx, state)
 			p.setDown(s, nil)
 		case connectivity.TransientFailure:
-			p.setDown(s, errCannotConnect)
+			p.setDown(s, errCannotConnect) // which ends ctx if s is borrowed
 			// gRPC's own attempts grow to two minutes apart, and we cannot give it dial options.
 			waiting, cancel := context.WithTimeout(ctx, retry.Next())
 			if !conn.WaitForStateChange(waiting, state) && ctx.Err() == nil {

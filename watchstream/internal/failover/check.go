@@ -120,7 +120,7 @@ func call[Response, Request any](ctx context.Context, c *connection, method stri
 type prober struct {
 	// stream is nil before the first probe.
 	stream *probeStream
-	// unfit is set if the server would log every probe or has no such stream, or if that would cost a login.
+	// unfit is set if the server would log every probe, or has no such stream.
 	unfit bool
 }
 

@@ -6,8 +6,8 @@
 // Every other call is left to end as it would with the stock client.
 //
 // A pool keeps a connection to each endpoint. For [Connect] those are the client's own, under our gRPC
-// balancer. For [ForClient] with several endpoints they are dialled beside the client's, whose balancer
-// cannot be steered. A monitor is the goroutine that checks them.
+// balancer. For [ForClient] they are mostly dialled beside the client's, whose balancer cannot be
+// steered. A monitor is the goroutine that checks them.
 package failover
 
 import (

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/watchstream/etcdwatch/watchstream/internal/wire"
 )
@@ -16,36 +17,41 @@ import (
 
 // lossMemory is how long clients are given to come back. It is not for ever, since the new history has the
 // same revisions.
-const lossMemory = time.Minute
+const lossMemory = 30 * time.Second
 
 // loss is a restore that has been proved.
 type loss struct {
 	proof error
 	until time.Time
-	// lastStart is the highest revision from which a watch of the lost history could resume, and no watch
-	// that follows a new read would start.
-	lastStart int64
+	// The snapshot had all revisions up to kept. A watch of the lost history resumes below firstSafe, unless
+	// a watch that follows a new read could start there too.
+	kept, firstSafe int64
 }
 
-// recordLoss takes the proof that a history which reached seen is lost. mu must be held.
-func (a *auditor) recordLoss(seen int64, present *pb.ResponseHeader, proof error) {
-	a.loss = loss{proof: proof, until: time.Now().Add(lossMemory), lastStart: min(max(seen, a.unproven)+1, present.GetRevision()-1)}
+// recordLoss takes the proof that a history which reached seen is lost. status is nil if etcd gave none.
+// mu must be held.
+func (a *auditor) recordLoss(seen, present int64, status *pb.StatusResponse, proof error) {
+	a.loss = loss{
+		proof: proof, until: time.Now().Add(lossMemory),
+		kept:      max(0, status.GetHeader().GetRevision()-indexOf(status)), // each revision since has taken an entry
+		firstSafe: min(max(seen, a.unproven)+2, present),
+	}
 	a.startAfresh()
 }
 
-// LostHistory returns an error that wraps [wire.ErrClusterChanged] if a watch from start may be resuming
-// a history that the cluster has lately lost.
-func (c *Client) LostHistory(start int64) error {
+// LostHistory returns the proof of a recent restore if a watch from start may be resuming the history that
+// was lost, and then also the next revision of which that is not so.
+func (c *Client) LostHistory(start int64) (firstSafe int64, proof error) {
 	m := running(c.key)
 	if m == nil {
-		return nil
+		return 0, nil
 	}
 	var l loss
 	m.auditor.locked(func() { l = m.auditor.loss })
-	if start > 1 && start <= l.lastStart && time.Now().Before(l.until) {
-		return l.proof
+	if start <= l.kept+1 || start >= l.firstSafe || time.Now().After(l.until) {
+		return 0, nil
 	}
-	return nil
+	return l.firstSafe, l.proof
 }
 
 // complete tries an audit that has had no answer with the token of s, which has no history.
@@ -67,11 +73,11 @@ func (a *auditor) complete(ctx context.Context, c *connection, s *seat) {
 	var status *pb.StatusResponse
 	err := confirm(func() error {
 		// No key is known that s may read. But etcd catches up with its leader before it refuses one.
-		_, err := reader.read(checking, c)
-		if !answered(err) {
+		read, err := reader.read(checking, c)
+		if err != nil && !errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied) {
 			return err
 		}
-		if status, err = reader.status(checking, c); err != nil {
+		if status, err = reader.status(checking, c); err != nil || (read != nil && !sameMember(status.GetHeader(), read)) {
 			return err
 		}
 		return b.contradiction(status, status.GetHeader().GetRevision())
@@ -82,7 +88,7 @@ func (a *auditor) complete(ctx context.Context, c *connection, s *seat) {
 		case a.unproven == 0: // another has been quicker
 		case errors.Is(err, wire.ErrClusterChanged):
 			proved = true
-			a.recordLoss(seen, status.GetHeader(), err)
+			a.recordLoss(seen, status.GetHeader().GetRevision(), status, err)
 		case answered(err):
 			a.startAfresh()
 		}

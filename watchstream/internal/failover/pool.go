@@ -34,8 +34,8 @@ type slot struct {
 	// addr, if set, is the one of the endpoint's addresses to dial.
 	addr string
 	// borrowed is set if it has the etcd client's own connection, which leads to the endpoint only while
-	// there is no other. alwaysLogsIn is set if no stream can be opened on it without a login.
-	borrowed, alwaysLogsIn bool
+	// there is no other.
+	borrowed bool
 	// hangUp closes the connection once its calls have finished.
 	hangUp func()
 	// heard is set by every sign of life, and cleared when health is told.
@@ -133,7 +133,6 @@ func (p *pool) setUp(s *slot, newChannel func(health.ID) channel) {
 		Conn: health.Conn{ID: p.lastID, Endpoint: s.endpoint}, slot: s, channel: newChannel(p.lastID), loggingIn: make(chan struct{}, 1),
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	c.prober.unfit = s.alwaysLogsIn
 	s.up, s.failure = c, nil
 	p.changed()
 }
@@ -167,7 +166,7 @@ func (p *pool) setDown(s *slot, err error) {
 		s.failure = err
 	}
 	// An endpoint needs only one slot that keeps trying, and that one dials it by its name.
-	if alone := len(p.at(s.endpoint)) == 1; !alone || s.addr != "" {
+	if alone := len(p.at(s.endpoint)) == 1; !alone || s.addr != "" || (s.borrowed && err != nil) {
 		p.removeIf(func(other *slot) bool { return other == s })
 		if alone {
 			p.add(&slot{endpoint: s.endpoint})

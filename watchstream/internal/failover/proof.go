@@ -82,12 +82,15 @@ func (p *inquiry) proveByIndex(ctx context.Context, reader witness, read *pb.Res
 // contradiction returns the proof, if there is one, in the status of a member that had caught up and
 // reached revision before it gave its index.
 func (b baseline) contradiction(status *pb.StatusResponse, revision int64) error {
-	// A member that has restarted gives no committed index until it gets an entry.
-	index := int64(max(status.GetRaftIndex(), status.GetRaftAppliedIndex()))
-	if status.GetHeader().GetClusterId() == b.clusterID && index-revision < b.surplus {
+	if status.GetHeader().GetClusterId() == b.clusterID && indexOf(status)-revision < b.surplus {
 		return fmt.Errorf("%w: its raft log has started again", wire.ErrClusterChanged)
 	}
 	return nil
+}
+
+// indexOf looks at two, since a member that has restarted gives no committed index until it gets an entry.
+func indexOf(status *pb.StatusResponse) int64 {
+	return int64(max(status.GetRaftIndex(), status.GetRaftAppliedIndex()))
 }
 
 func (p *inquiry) proveByEvent(ctx context.Context, w witness) error {

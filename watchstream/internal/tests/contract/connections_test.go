@@ -17,12 +17,6 @@ import (
 	"github.com/watchstream/etcdwatch/embedtest"
 )
 
-// eachWayToLogIn runs test with the options of a cluster without authentication, and of one with it.
-func eachWayToLogIn(t *testing.T, test func(*testing.T, ...embedtest.Option)) {
-	t.Run("no password", func(t *testing.T) { test(t) })
-	t.Run("password", func(t *testing.T) { test(t, embedtest.WithAuth()) })
-}
-
 func TestBehindALoadBalancerAWatchSeesNoEarlierWriteOfItsClient(t *testing.T) {
 	t.Parallel()
 	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
@@ -49,57 +43,59 @@ func TestBehindALoadBalancerAWatchSeesNoEarlierWriteOfItsClient(t *testing.T) {
 
 func TestWithOneEndpointAWatcherForEachWatchDialsNothing(t *testing.T) {
 	t.Parallel()
-	eachWayToLogIn(t, func(t *testing.T, opts ...embedtest.Option) {
-		eachCase(t, stockAndNew, func(t *testing.T, m maker) {
-			const watchers = 5
-			c := embedtest.Start(t, opts...)
-			var sent meter
-			var dials atomic.Int64
-			cli := byStock.client(t, configOf(c, sent.option, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
-				dials.Add(1)
-				return embedtest.Dial(ctx, addr)
-			})))
-			sent.reset()
-			for range watchers {
-				if cli.Watcher = clientv3.NewWatcher(cli); m == byNew {
-					install(t, cli)
-				}
-				expect(t, cli.Watch(t.Context(), "/k"), put(t, c.Client(), "/k", ""))
-				time.Sleep(2 * stallTimeout) // for some checks
-				_ = cli.Watcher.Close()      // the stock one may report its own cancellation
-			}
-			require.Equal(t, int64(1), dials.Load())
-			require.LessOrEqual(t, sent.count("Authenticate"), watchers)
-		})
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t)
+		var dials atomic.Int64
+		cli := byStock.client(t, configOf(c, dialling(func(ctx context.Context, addr string) (net.Conn, error) {
+			dials.Add(1)
+			return embedtest.Dial(ctx, addr)
+		})))
+		for range 5 {
+			w := install(t, cli)
+			expect(t, w.Watch(t.Context(), "/k"), put(t, c.Client(), "/k", ""))
+			require.NoError(t, w.Close())
+		}
+		require.Equal(t, int64(1), dials.Load())
+	})
+}
+
+func TestACatchUpNeedsNoLoginAndSoNoQuorum(t *testing.T) {
+	t.Parallel()
+	eachCase(t, stockAndOurs, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithAuth(), embedtest.WithMembers(2))
+		cli := m.client(t, configOf(c, embedtest.Via(c.Member(0).Endpoint())))
+		old := put(t, cli, "/old", "")
+		fill(t, cli, "/other", 20, 0)
+		expect(t, cli.Watch(t.Context(), "/live"), put(t, cli, "/live", ""))
+		c.Member(1).Stop()
+		expect(t, cli.Watch(bounded(t), "/old", clientv3.WithRev(old)), old)
 	})
 }
 
 func TestAClientThatGainsEndpointsLeavesAPartitionedMember(t *testing.T) {
 	t.Parallel()
-	eachWayToLogIn(t, func(t *testing.T, opts ...embedtest.Option) {
-		synctest.Test(t, func(t *testing.T) {
-			c := embedtest.Start(t, append(opts, embedtest.WithMembers(3), noSplitVotes)...)
-			cli := byNew.client(t, configOf(c, embedtest.Via(c.Member(0).Endpoint())))
-			first := cli.Watch(t.Context(), "/k")
-			require.NoError(t, cli.Sync(bounded(t)))
-			time.Sleep(stallTimeout)
-			// On the client's own connection, each of these streams would now go to another member.
-			watches := []clientv3.WatchChan{first}
-			for tenant := range 3 {
-				watches = append(watches, cli.Watch(withTenant(t.Context(), tenant), "/k"))
+	synctest.Test(t, func(t *testing.T) {
+		c := embedtest.Start(t, embedtest.WithMembers(3), noSplitVotes)
+		cli := byNew.client(t, configOf(c, embedtest.Via(c.Member(0).Endpoint())))
+		first := cli.Watch(t.Context(), "/k")
+		require.NoError(t, cli.Sync(bounded(t)))
+		time.Sleep(stallTimeout)
+		// On the client's own connection, each of these streams would now go to another member.
+		watches := []clientv3.WatchChan{first}
+		for tenant := range 3 {
+			watches = append(watches, cli.Watch(withTenant(t.Context(), tenant), "/k"))
+		}
+		for _, member := range c.Members() {
+			majority := clientBeside(t, c, member)
+			member.Partition()
+			rev, healed := putSomehow(t, majority), within(t, healingTime)
+			for _, ch := range watches {
+				expect(t, ch, rev)
 			}
-			for _, member := range c.Members() {
-				majority := clientBeside(t, c, member)
-				member.Partition()
-				rev, healed := putSomehow(t, majority), within(t, healingTime)
-				for _, ch := range watches {
-					expect(t, ch, rev)
-				}
-				healed()
-				member.Heal()
-				time.Sleep(2 * stallTimeout)
-			}
-		})
+			healed()
+			member.Heal()
+			time.Sleep(2 * stallTimeout)
+		}
 	})
 }
 

@@ -62,29 +62,27 @@ type connTo struct {
 func (c connTo) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(c.remote) }
 
 // It is not parallel, since it replaces the resolver.
-func TestLongAWatchLeavesTheFirstAddressOfItsOnlyEndpoint(t *testing.T) {
+func TestAWatchLeavesTheFirstAddressOfItsOnlyEndpoint(t *testing.T) {
 	addresses := []netip.Addr{netip.MustParseAddr("127.0.0.11"), netip.MustParseAddr("127.0.0.12"), netip.MustParseAddr("127.0.0.13")}
 	resolveTo(t, addresses)
-	eachWayToLogIn(t, func(t *testing.T, opts ...embedtest.Option) {
-		eachMaker(t, func(t *testing.T, m maker) {
-			c := embedtest.Start(t, append(opts, embedtest.WithMembers(3))...)
-			cli := m.client(t, configOf(c, embedtest.Via("etcd.test.:2379"), dialling(func(ctx context.Context, addr string) (net.Conn, error) {
-				to, err := netip.ParseAddrPort(addr)
-				if err != nil { // a name, whose first address accepts the connection
-					to = netip.AddrPortFrom(addresses[0], 2379)
-				}
-				conn, err := embedtest.Dial(ctx, c.Member(slices.Index(addresses, to.Addr())).Endpoint())
-				return connTo{conn, to}, err
-			})))
-			ch, majority := cli.Watch(t.Context(), "/k"), clientBeside(t, c, c.Member(0))
-			time.Sleep(time.Second)
-			c.Member(0).Partition()
-			moved := within(t, 15*time.Second)
-			expect(t, ch, putSomehow(t, majority))
-			if m == byNewClient {
-				expect(t, ch, putSomehow(t, cli))
+	eachMaker(t, func(t *testing.T, m maker) {
+		c := embedtest.Start(t, embedtest.WithMembers(3))
+		cli := m.client(t, configOf(c, embedtest.Via("etcd.test.:2379"), dialling(func(ctx context.Context, addr string) (net.Conn, error) {
+			to, err := netip.ParseAddrPort(addr)
+			if err != nil { // a name, whose first address accepts the connection
+				to = netip.AddrPortFrom(addresses[0], 2379)
 			}
-			moved()
-		})
+			conn, err := embedtest.Dial(ctx, c.Member(slices.Index(addresses, to.Addr())).Endpoint())
+			return connTo{conn, to}, err
+		})))
+		ch, majority := cli.Watch(t.Context(), "/k"), clientBeside(t, c, c.Member(0))
+		time.Sleep(time.Second)
+		c.Member(0).Partition()
+		moved := within(t, 15*time.Second)
+		expect(t, ch, putSomehow(t, majority))
+		if m == byNewClient {
+			expect(t, ch, putSomehow(t, cli))
+		}
+		moved()
 	})
 }

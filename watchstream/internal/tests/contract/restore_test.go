@@ -144,7 +144,7 @@ func TestAReconnectCostsAFewRequestsHoweverManyStreamsThereAre(t *testing.T) {
 	eachMaker(t, func(t *testing.T, m maker) {
 		c := embedtest.Start(t, embedtest.WithAuth())
 		var sent meter
-		ls := linksTo(t, c, 2)
+		ls := linksTo(t, c, 1)
 		cli := m.client(t, configOf(c, ls.option, sent.option))
 		var watches []clientv3.WatchChan
 		for i := range 20 {
@@ -158,7 +158,6 @@ func TestAReconnectCostsAFewRequestsHoweverManyStreamsThereAre(t *testing.T) {
 			time.Sleep(3 * time.Second)
 			sent.reset()
 			ls[0].Drop()
-			ls[1].Drop()
 			time.Sleep(3 * time.Second)
 			require.Equal(t, 3, sent.count("quorum read"), "the revision, the last event and the next baseline")
 			require.Equal(t, 2, sent.count("Status"))

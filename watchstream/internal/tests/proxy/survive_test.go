@@ -175,7 +175,7 @@ func TestAWatchThatComesBackAfterARestoredClusterHasPassedItEndsAsCompacted(t *t
 				r := rigOf(t, c, serve.ProxyConfig{})
 				link := r.link(c.Endpoints()[0])
 				r.proxy = Start(t, []string{link.Endpoint()}, serve.ProxyConfig{})
-				r.fill("/other", 40, 0) // a restore shows by the revisions that its snapshot holds
+				old := r.fill("/other", 40, 0)[10] // a restore shows by the revisions that its snapshot holds
 				alice := r.client(embedtest.AsUser("alice", "password"))
 				ch := alice.Watch(r.ctx, "/alice/k")
 				snapshot, err := c.Snapshot(r.ctx)
@@ -201,12 +201,12 @@ func TestAWatchThatComesBackAfterARestoredClusterHasPassedItEndsAsCompacted(t *t
 				innocent := bob.Watch(r.ctx, "/bob/new")
 				resp = r.next(bob.Watch(r.ctx, "/bob/k", clientv3.WithRev(lost[4]+1)))
 				require.Equal(t, rpctypes.ErrCompacted, resp.Err(), "one that was away")
-				for _, start := range []int64{0, 1, present, present + 1} {
+				for _, start := range []int64{0, 1, old, resp.CompactRevision, present, present + 1} {
 					key := fmt.Sprint("/bob/", start)
 					r.expect(bob.Watch(r.ctx, key, clientv3.WithRev(start)), r.put(key, ""))
 				}
 				r.expect(innocent, r.put("/bob/new", ""))
-				time.Sleep(time.Minute)
+				time.Sleep(30 * time.Second)
 				later, cancel := context.WithTimeout(t.Context(), patience)
 				defer cancel()
 				resp = r.next(alice.Watch(later, "/alice/k", clientv3.WithRev(lost[0])))
