@@ -34,7 +34,7 @@ BENCH ?= .
 # as slow, so it sees the long scenarios in test-load and test-etcd37.
 test:
 	$(RACE) -short -cpu $(CPU) -skip '^TestLong' $(CONTRACT) ./...
-	go test -cpu $(CPU) -run '^TestLong' $(call having,TestLong)
+	go test -run '^TestLong' $(call having,TestLong)
 
 # The model fleet has one goroutine, so the race detector would only slow it.
 test-load:

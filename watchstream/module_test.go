@@ -57,5 +57,6 @@ func TestTheCodeInTheDocsCompiles(t *testing.T) {
 	require.Greater(t, len(packages), 1)
 	overlayFile := filepath.Join(dir, "overlay.json")
 	require.NoError(t, os.WriteFile(overlayFile, []byte(`{"Replace": {`+strings.Join(overlay, ",")+"}}"), 0o600))
-	goTool(t, append([]string{"build", "-overlay", overlayFile}, packages...)...)
+	// This compiles them, where go build would also take seconds to link the programs.
+	goTool(t, append([]string{"list", "-export", "-overlay", overlayFile}, packages...)...)
 }

@@ -137,6 +137,7 @@ func TestAWatchOutlivesALoginThatMeetsAnElection(t *testing.T) {
 
 		r.cluster.Member(1).Partition()
 		link.Drop() // as the proxy itself may end the stream, where a member would have kept it
+		time.Sleep(time.Second)
 		_, err := cli.Authenticate(r.ctx, "alice", "password")
 		require.IsType(t, rpctypes.EtcdError{}, err, "a login with a deadline gets etcd's own error")
 
