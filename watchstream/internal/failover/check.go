@@ -58,7 +58,8 @@ func (m *monitor) check(c *connection, kind health.Kind) health.Answer {
 		defer cancel()
 		header, err = quorumRead(ctx, c, anyKey)
 	case c.prober.unfit:
-		err = checkHealth(ctx, c)
+		// etcd looks for its leader before it serves any call, and this one reads no token.
+		_, err = healthpb.NewHealthClient(c).Check(ctx, &healthpb.HealthCheckRequest{}, oneAttempt()...)
 	default:
 		header, err = m.probe(c)
 	}
@@ -78,16 +79,6 @@ func (m *monitor) check(c *connection, kind health.Kind) health.Answer {
 		answer.Failed = passing(err)
 	}
 	return answer
-}
-
-// checkHealth shows that there is a leader, since etcd looks for one before it serves any call. It reads no token.
-func checkHealth(ctx context.Context, c *connection) error {
-	far := new(peer.Peer)
-	_, err := healthpb.NewHealthClient(c).Check(ctx, &healthpb.HealthCheckRequest{}, append(oneAttempt(), grpc.Peer(far))...)
-	if far.Addr != nil {
-		c.peer.Store(far)
-	}
-	return err
 }
 
 // passing reports whether the same request may succeed a moment later.

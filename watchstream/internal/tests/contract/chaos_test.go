@@ -108,6 +108,9 @@ func runChaos(t *testing.T, reach func(c *chaos, endpoints []string)) {
 
 	stopWatching()
 	c.watchers.Wait()
+	if _, ours := c.watcher.(*watchstream.Watcher); !ours {
+		_ = c.watcher.Close() // the stock one never cancels a watch whose context ended while it was opening
+	}
 	require.NoError(t, c.cluster.WaitWatchers(bounded(t), 0))
 	if duration >= settledChaos {
 		requireFlat(t, samples)

@@ -128,7 +128,7 @@ func keep(t *testing.T, skip except, test func(*target)) {
 // eachTarget runs test in virtual time, unless it is one of load or the server is external.
 // Only tests of external servers run in parallel, because embedded ones share one count of watchers.
 func eachTarget(t *testing.T, clients []string, skip except, test func(*target)) {
-	if servers[0].external {
+	if servers[0].external && !strings.HasPrefix(t.Name(), "TestLoad") { // load would starve the others
 		t.Parallel()
 	}
 	eachTargetAlone(t, clients, skip, test)
