@@ -139,3 +139,26 @@ func TestADroppedRequestForProgressIsRepeatedOnceTheLastSourceIsSynced(t *testin
 	s.send(&pb.WatchResponse{WatchId: s.ids["recent"], Events: []*mvccpb.Event{r.write("recent")}})
 	require.Empty(t, s.serve())
 }
+
+func TestAStreamThatBringsEventsIsNotGivenUp(t *testing.T) {
+	r := newRig(t)
+	r.watch("k")
+	old := r.streams[0]
+	old.Advise(route.Advice{Move: true, Trouble: errors.New("behind")})
+	r.revision++
+	r.serve()
+	s := r.streams[1]
+	s.send(&pb.WatchResponse{WatchId: s.ids["k"], Canceled: true, CompactRevision: 2 * rigStart})
+	wait := func(seconds int) {
+		for range seconds {
+			old.Tick(time.Second)
+		}
+	}
+
+	wait(50)
+	old.send(&pb.WatchResponse{WatchId: old.ids["k"], Events: []*mvccpb.Event{r.write("k")}})
+	wait(50)
+	require.False(t, old.stopped, "failover may take seconds to see that a member has recovered")
+	wait(11)
+	require.True(t, old.stopped)
+}

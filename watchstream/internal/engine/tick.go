@@ -35,7 +35,7 @@ const (
 // timers is a stream's sense of time.
 type timers struct {
 	ticksQuickly bool
-	// idleFor is how long it has had no source, and failingFor how long it has been failing.
+	// idleFor is how long it has had no source, and failingFor how long it has been failing with no new revision.
 	idleFor, failingFor    time.Duration
 	sinceRefresh, sinceAge time.Duration
 	// untilReview is 0 unless a review is to come. reviewWait is the wait that was last chosen for one.

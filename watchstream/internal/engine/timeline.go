@@ -26,7 +26,9 @@ func (t *timeline) hasLost(f *feed) bool { return f.era != t.era && (f.opened ||
 // observe notes a response's header. It reports false if the response comes from another cluster, in
 // which case s is closed.
 func (s *Stream) observe(h wire.Header) bool {
-	s.head = max(s.head, h.Revision)
+	if h.Revision > s.head { // so it works, whatever failover has yet to find out
+		s.head, s.failingFor = h.Revision, 0
+	}
 	err := s.engine.timeline.Observe(h)
 	if err != nil {
 		s.engine.loseHistory(err)
