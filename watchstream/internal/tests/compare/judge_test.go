@@ -2,6 +2,7 @@ package compare
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -170,7 +171,7 @@ func (j *judge) judgeCalls() {
 		if c.err == nil {
 			continue
 		}
-		unlucky := j.cutOff(c) || isConsensusError(c.err) || j.witnessFailedNear(c)
+		unlucky := j.cutOff(c) || isConsensusError(c.err) || j.witnessFailedNear(c) || j.metTwoFaults(c)
 		if j.madeByUs(c) || !unlucky {
 			j.find(callFailed, c.ended, c.err, fmt.Sprintf("%s, begun at %.2fs", c.name, c.began.Seconds()))
 		}
@@ -189,6 +190,19 @@ func (j *judge) cutOff(c call) bool {
 	// A member first hands over its leadership, and later needs an election before it listens.
 	const slack = 3 * time.Second
 	return j.schedule.has(func(s step) bool { return s.breaksConnections() && s.at <= c.ended && c.began <= s.end()+slack })
+}
+
+// metTwoFaults reports whether a call of New, which leaves calls to etcd's client, may have timed out on
+// two members in turn. If its token expires while one holds it, round robin picks the next for the login
+// and for the repeat. No witness shows that, since each has one member.
+func (j *judge) metTwoFaults(c call) bool {
+	met := make(map[role]bool)
+	for _, fault := range j.schedule.faults(c.ended) {
+		if fault.end() >= c.began {
+			met[fault.on] = true
+		}
+	}
+	return j.client.name == "New" && j.schedule.tokens != noTokens && errors.Is(c.err, context.DeadlineExceeded) && len(met) > 1
 }
 
 func (j *judge) witnessFailedNear(c call) bool {
